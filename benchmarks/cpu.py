@@ -1,0 +1,169 @@
+"""The CPU engine's speed beside NumPy's float32 matmul and mmasim: whole calls on N(0,1) data.
+
+    pip install ".[bench]" && python benchmarks/cpu.py [SECTION ...] [--engine avx2]
+
+The contenders of each table take turns, and each figure is the median of its rounds.
+"""
+
+import argparse
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import samebits as sb
+from samebits.formats.native import BUILDS
+from samebits.units.catalog import architectures
+
+rng = np.random.default_rng(0)
+
+
+def normal(shape, dtype):
+    return sb.cast(rng.standard_normal(shape, np.float32), dtype)
+
+
+def race(contenders, rounds):
+    """Median seconds of each contender."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, call in contenders.items():
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+            if name == "numpy":
+                time.sleep(0.15)  # OpenBLAS's threads spin for a while after a call
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def numpy_call(n):
+    return partial(np.matmul, normal((n, n), "fp32"), normal((n, n), "fp32"))
+
+
+def mmasim_call(dtype, n, k):
+    """An n x k x n product as a chain of mmasim's largest Hopper instructions."""
+    import torch
+    from mmasim.nv_ptx import WGMMA
+
+    ptx, kind = {"fp16": ("f16", torch.float16), "bf16": ("bf16", torch.bfloat16)}[dtype]
+    instruction = WGMMA("Hopper", f"m64n{n}k16.f32.{ptx}.{ptx}")
+    a, b = torch.randn(n, k).to(kind), torch.randn(k, n).to(kind)
+
+    def call():
+        rows = []
+        for i in range(0, n, 64):
+            rows.append(torch.zeros(64, n))
+            for j in range(0, k, 16):
+                rows[-1] = instruction(a[i : i + 64, j : j + 16], b[j : j + 16], rows[-1])
+        return torch.cat(rows)
+
+    assert torch.equal(call(), sb.matmul(a, b, gpu="h100", out_dtype="fp32")), "mmasim computes something else"
+    return call
+
+
+def headline(options):
+    """H100 products of 2048 cubed, clean and with one NaN in each operand."""
+    import torch
+
+    n, small = 2048, 256
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        product = partial(sb.matmul, gpu="h100", engine=options.engine, threads=threads)
+        contenders = {"numpy": numpy_call(n)}
+        for dtype in ("fp16", "bf16"):
+            a, b = normal((n, n), dtype), normal((n, n), dtype)
+            bad_a, bad_b = a.copy(), b.copy()
+            bad_a[3, 5] = bad_b[7, 11] = np.nan
+            contenders[dtype], contenders[dtype, "nan"] = partial(product, a, b), partial(product, bad_a, bad_b)
+            contenders[dtype, "mmasim"] = mmasim_call(dtype, small, small)
+        with threadpool_limits(threads):
+            t = race(contenders, options.rounds)
+        print(f"  {threads} thread(s): NumPy {n**3 / t['numpy'] / 1e9:.1f} G multiply-adds/s")
+        for dtype in ("fp16", "bf16"):
+            rate, peer = n**3 / t[dtype] / 1e9, small**3 / t[dtype, "mmasim"] / 1e9
+            print(
+                f"    {dtype}: {rate:.1f} G/s, {t[dtype] / t['numpy']:.2f}x NumPy's time, "
+                f"{rate / peer:.0f}x mmasim's rate ({peer:.3f} G/s); NaNs cost {t[dtype, 'nan'] / t[dtype]:.2f}x"
+            )
+
+
+def units(options):
+    """Every distinct unit on one thread, as a multiple of NumPy's time."""
+    n, blas = options.size, numpy_call(options.size)
+    operands = {name: normal((n, n), name) for name in ("fp16", "bf16", "tf32", "e4m3", "e5m2")}
+    ratios = {}
+    for unit in dict.fromkeys(unit for each in architectures() for unit in each.units):
+        a, b = operands[unit.a.name], operands[unit.b.name]
+        with threadpool_limits(1):
+            t = race({"numpy": blas, "unit": partial(sb.mma, a, b, unit=unit, engine=options.engine, threads=1)}, 2)
+        ratios[unit.name] = t["unit"] / t["numpy"]
+    for name in sorted(ratios, key=ratios.get):
+        print(f"  {ratios[name]:5.1f}x  {name}")
+
+
+def shapes(options):
+    """Awkward shapes and values on one thread, H100."""
+    product = partial(sb.matmul, gpu="h100", engine=options.engine, threads=1)
+    for dtype in ("fp16", "bf16"):
+        weights, row = normal((4096, 4096), dtype), normal((1, 4096), dtype)
+        cases = {
+            "1 x 4096 x 4096": (row, weights),
+            "1 x 4096 x 4096, b transposed": (row, weights.T),
+            "4096 x 4096 x 1": (weights, row.T),
+            "10 x 1,000,000 x 10": (normal((10, 10**6), dtype), normal((10**6, 10), dtype)),
+            "1,000,000 dot products of 16": (normal((10**6, 1, 16), dtype), normal((10**6, 16, 1), dtype)),
+            "10,000 products of 16 cubed": (normal((10**4, 16, 16), dtype), normal((10**4, 16, 16), dtype)),
+            "1024 cubed, all on the general path": (normal((1024, 1024), dtype), np.full((1024, 1024), np.inf, row.dtype)),
+        }
+        t = race({name: partial(product, a, b) for name, (a, b) in cases.items()}, options.rounds)
+        for name, (a, b) in cases.items():
+            work = a.size * b.shape[-1] / t[name]
+            print(f"  {dtype} {name}: {work / 1e9:.2f} G multiply-adds/s, {work / a.shape[-1] / 1e6:.1f} M outputs/s")
+
+
+def peak_growth(m, k, n):
+    """Run in a fresh process: the growth of its peak memory in one call, over operands plus result."""
+    a, b = np.ones((m, k), np.float16), np.ones((k, n), np.float16)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    d = sb.matmul(a, b, gpu="h100")
+    growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * (1 if sys.platform == "darwin" else 1024)
+    extra = max(growth - d.nbytes, 0)
+    print(f"  {m} x {k} x {n}: {extra / 1e6:.1f} MB more than the {(a.nbytes + b.nbytes + d.nbytes) / 1e6:.0f} MB of data")
+
+
+def footprint(options):
+    """Extra memory, and the time to import."""
+    for shape in ("2048 2048 2048", "1 4096 4096", "10 1000000 10", "8192 16 8192"):
+        # A shell in between: a child's peak would start from this process's.
+        subprocess.run(["sh", "-c", '"$@"; true', "sh", sys.executable, __file__, "--peak", *shape.split()], check=True)
+    code = "import time; t = time.perf_counter(); import samebits; print(time.perf_counter() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(options.rounds)]
+    print(f"  import samebits: {statistics.median(times):.3f} s")
+
+
+def main():
+    sections = {section.__name__: section for section in (headline, units, shapes, footprint)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
+    parser.add_argument("--engine", default=BUILDS[0], choices=BUILDS)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="for the headline")
+    parser.add_argument("--size", type=int, default=2048, help="for the units")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peak", type=int, nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.peak:
+        return peak_growth(*options.peak)
+    blas = ", ".join(f"{lib['internal_api']} {lib.get('architecture', '')}" for lib in threadpool_info())
+    print(f"samebits {sb.__version__} ({options.engine}), NumPy {np.__version__} ({blas})")
+    for name in options.sections:
+        print(f"\n{sections[name].__doc__}", flush=True)
+        sections[name](options)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+#include "job.hpp"
+
+#include <utility>
+
+#include "fp_state.hpp"
+#include "worker.hpp"
+
+namespace samebits {
+namespace {
+
+constexpr int max_paired_outputs = 8;
+
+int64_t batch_size(const Product& p) {
+  int64_t size = 1;
+  for (int64_t extent : p.batch) size *= extent;
+  return size;
+}
+
+// Lanes run across columns, so a product with few columns is done as its transpose.
+Product oriented(Product p, int width) {
+  const auto cost = [width](int64_t rows, int64_t columns) {
+    constexpr double packing = 4;  // packing a panel costs about as much as this many rows
+    return (double(rows) + packing) * double(round_up(columns, width));
+  };
+  if (cost(p.n, p.m) >= 0.9 * cost(p.m, p.n)) return p;
+  std::swap(p.m, p.n);
+  std::swap(p.a, p.b);
+  std::swap(p.unit.a, p.unit.b);
+  for (Operand* x : {&p.a, &p.b, &p.d, p.c ? &*p.c : nullptr, p.bias ? &*p.bias : nullptr})
+    if (x) x->first = x->first.transposed();
+  return p;
+}
+
+struct Limits {
+  int rows, columns, depth;
+};
+
+// With few rows the time goes into reading B, so a task follows B's lines in memory.
+Limits limits(const Product& p, int width) {
+  if (p.m > tile_rows || p.n <= 4 * width) return {256, 512, 256};
+  if (p.b.first.row_stride == p.b.first.item_size) return {tile_rows, p.m <= 4 ? width : 4 * width, 256};
+  return {tile_rows, 4096, 16};
+}
+
+Tiling tile(const Product& p, int width, int threads) {
+  const int64_t batch = batch_size(p);
+  const Limits most = limits(p, width);
+  const int depth = int(round_up(std::clamp<int64_t>(p.k, 1, most.depth), p.unit.k));
+  if (p.m * p.n <= max_paired_outputs && batch >= 4)
+    return {true, 1, width, depth, 1, 1, divide_up(batch * p.m * p.n, width)};
+
+  int64_t down = divide_up(p.m, most.rows), across = divide_up(p.n, most.columns);
+  for (;;) {
+    const int rows = int(divide_up(p.m, down)), columns = int(round_up(divide_up(p.n, across), width));
+    const int64_t row_tasks = divide_up(p.m, rows), column_tasks = divide_up(p.n, columns);
+    const int64_t tasks = batch * row_tasks * column_tasks;
+    // Smaller tasks balance the threads but repeat more packing.
+    const bool shared_well = tasks % threads == 0 || tasks >= 6 * int64_t(threads);
+    if (!shared_well && columns > width && (columns >= rows || rows <= tile_rows)) across *= 2;
+    else if (!shared_well && rows > (tasks < threads ? 4 : tile_rows)) down *= 2;
+    else return {false, rows, columns, depth, row_tasks, column_tasks, tasks};
+  }
+}
+
+}  // namespace
+
+Job::Job(Product product, const Kernels& kernels, int threads)
+    : product_(oriented(std::move(product), kernels.width)),
+      kernels_(kernels),
+      tiling_(tile(product_, kernels.width, threads)) {}
+
+void Job::work() {
+  const FpState state;
+  Worker worker(product_, batch_size(product_), tiling_, kernels_, cancelled_);
+  for (int64_t task; !cancelled_ && (task = next_++) < tiling_.tasks;) worker.run(task);
+}
+
+}  // namespace samebits

@@ -1,0 +1,57 @@
+// A batch of matrix products, cut into tasks that any number of threads take in any order.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "kernels.hpp"
+#include "matrix.hpp"
+
+namespace samebits {
+
+struct Operand {
+  Matrix first;
+  std::vector<int64_t> batch_strides;
+  Format format;
+};
+
+// d = round(chain(c, a, b) + bias). Every operand has the whole batch's shape, and none is empty but K.
+struct Product {
+  Unit unit;
+  std::vector<int64_t> batch;
+  int64_t m, n, k;
+  Operand a, b, d;
+  std::optional<Operand> c, bias;
+  bool saturate;
+};
+
+// A task owns its outputs over the whole of K, so tasks share nothing and the bits cannot depend on
+// who runs them.
+struct Tiling {
+  bool pairs;  // lanes run across the batch, for matrices too small to fill a panel
+  int rows, columns, depth;
+  int64_t row_tasks, column_tasks, tasks;
+};
+
+class Job {
+ public:
+  Job(Product product, const Kernels& kernels, int threads);
+
+  int64_t tasks() const { return tiling_.tasks; }
+
+  // Takes tasks until none is left. Call it from each thread.
+  void work();
+
+  // Makes every `work` return within milliseconds, leaving d unfinished.
+  void cancel() { cancelled_ = true; }
+
+ private:
+  Product product_;
+  const Kernels& kernels_;
+  Tiling tiling_;
+  std::atomic<int64_t> next_{0};
+  std::atomic<bool> cancelled_{false};
+};
+
+}  // namespace samebits

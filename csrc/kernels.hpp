@@ -1,0 +1,57 @@
+// What the driver asks of a kernel build. kernels/build.cpp is compiled once per instruction set.
+//
+// Packed data is float32 bit patterns, in buffers aligned to `max_vector_bytes`. Counts of words
+// are multiples of `max_lanes`.
+#pragma once
+
+#include "matrix.hpp"
+#include "types.hpp"
+
+namespace samebits {
+
+constexpr int max_vector_bytes = 64;
+constexpr int max_lanes = max_vector_bytes / 4;
+
+// What packing saw in an operand's panel. It decides which path may take a tile.
+struct Survey {
+  int low, high;  // exponents of the nonzero values; Inf and NaN count as 128
+  float weight;   // no block's significands add up to more (B only)
+};
+
+// A few rows of A against one panel of B. The panel and c are `Kernels::width` words wide.
+struct Tile {
+  uint32_t* c;
+  int rows, columns, depth;
+  const uint32_t *a, *a_exponents;
+  int a_pitch;
+  const uint32_t *b, *b_exponents;
+  Survey a_survey, b_survey;
+  double* scratch;  // 4 * block * width
+};
+
+struct Kernels {
+  const char* name;
+  int width;
+
+  // The matrix's top left corner as rows of `pitch` words, filled out with zeros.
+  void (*pack)(const Format&, const Matrix&, int rows, int columns, uint32_t* out, int pitch);
+
+  // In place, between codes of a format and float32 or float64 bit patterns.
+  void (*decode)(const Format&, uint32_t* words, int count);
+  void (*encode32)(const Format&, Rounding, bool saturate, uint32_t* words, int count);
+  void (*encode64)(const Format&, Rounding, bool saturate, uint64_t* words, int count);
+
+  // Write the exponents that the fast path reads: a word for each value of A, a byte for each of B.
+  Survey (*survey_a)(const Unit&, const uint32_t* a, uint32_t* exponents, int count);
+  Survey (*survey_b)(const Unit&, const uint32_t* b, uint32_t* exponents, int depth, int columns);
+
+  // Take c through the tile's blocks. In `chain_pairs`, a is laid out as b is, and each lane is a
+  // dot product of its own.
+  void (*chain)(const Unit&, const Tile&);
+  void (*chain_pairs)(const Unit&, const Tile&);
+
+  // c += x, to nearest even in the format, which is float32 or has at most 11 significant bits.
+  void (*add)(const Format&, uint32_t* c, const uint32_t* x, int count);
+};
+
+}  // namespace samebits

@@ -1,0 +1,42 @@
+// Rounding of float32 lanes to fewer bits, and the plain addition that follows a chain.
+#pragma once
+
+#include "../fp_state.hpp"
+#include "simd.hpp"
+
+namespace samebits {
+namespace {
+
+// Rounds in the current mode to `bits` fraction bits (at most 21) in a format's range, by adding a
+// power of two so large that the float32 sum has no finer bits. Finite values must be below 2^104.
+struct Narrowing {
+  Narrowing(const Format& format, int bits)
+      : smallest_normal(splat(power_of_two(min_exponent(format)))), lift((23 - bits) << 23), limit(largest(format)) {}
+
+  Floats operator()(Floats x) const {
+    const Ints sign = Ints(x) & sign_bit;
+    const Words power = Words(max(Ints(x) & exponent_field, smallest_normal));
+    const Floats big = Floats(Ints(power + lift) | sign), rounded = (x + big) - big;
+    return (Ints(rounded) & magnitude_bits) > limit ? Floats(sign | exponent_field) : rounded;
+  }
+
+  Ints smallest_normal;
+  uint32_t lift;
+  int32_t limit;
+};
+
+inline Ints is_nan(Ints bits) { return (bits & magnitude_bits) > exponent_field; }
+
+// Rounding first to float32 does no harm to a sum of two values with 11 significant bits or fewer.
+void add(const Format& format, uint32_t* c, const uint32_t* x, int count) {
+  const FpState state;
+  const bool narrow = format.fraction_bits < 23;
+  const Narrowing round(format, format.fraction_bits);
+  for (int i = 0; i < count; i += lanes) {
+    const Floats sum = load<Floats>(c + i) + load<Floats>(x + i);
+    store(c + i, is_nan(Ints(sum)) ? splat(nan_word) : Ints(narrow ? round(sum) : sum));
+  }
+}
+
+}  // namespace
+}  // namespace samebits

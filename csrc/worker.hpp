@@ -1,0 +1,54 @@
+// One thread's buffers, and the loops that take a task from codes in memory to codes in memory.
+#pragma once
+
+#include <algorithm>
+#include <new>
+
+#include "job.hpp"
+
+namespace samebits {
+
+constexpr int tile_rows = 16;  // rows that share a survey, and so a path
+
+constexpr int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
+constexpr int64_t round_up(int64_t x, int64_t y) { return divide_up(x, y) * y; }
+
+template <class T> class Buffer {
+ public:
+  explicit Buffer(int64_t count) : data_(static_cast<T*>(::operator new(count * sizeof(T), alignment))) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(data_, alignment); }
+  operator T*() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t alignment{max_vector_bytes};
+  T* data_;
+};
+
+class Worker {
+ public:
+  Worker(const Product&, int64_t batch, const Tiling&, const Kernels&, const std::atomic<bool>& cancelled);
+  void run(int64_t task) { tiling_.pairs ? run_pairs(task) : run_panels(task); }
+
+ private:
+  void run_panels(int64_t task);
+  void run_pairs(int64_t task);
+  Matrix item(const Operand&, int64_t index) const;
+  void pack(const Operand&, Matrix, int rows, int columns, uint32_t* out, int padded_rows, int pitch) const;
+  void deal(uint32_t* values, int depth, int words_each);
+  void advance(Tile);
+  void finish(uint32_t* c, int count) const;
+
+  const Product& p_;
+  const int64_t batch_;
+  const Tiling& tiling_;
+  const Kernels& kernels_;
+  const std::atomic<bool>& cancelled_;
+  const int width_, a_pitch_;
+  Buffer<uint32_t> a_, a_exponents_, b_, b_exponents_, c_, spare_;
+  Buffer<double> scratch_;
+  std::vector<Survey> a_surveys_;
+  std::vector<int> order_;  // which product of an instruction each place in its blocks takes
+};
+
+}  // namespace samebits

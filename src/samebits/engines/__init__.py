@@ -1,0 +1,1 @@
+"""Engines compute a Product. They differ in speed alone: every one gives the same bits."""

@@ -1,0 +1,32 @@
+"""From the `engine` and `threads` arguments to an engine and a count."""
+
+import functools
+import os
+
+import numpy as np
+
+from samebits.engines import cpu, reference
+from samebits.engines.product import Engine
+from samebits.errors import BadValue, listed
+from samebits.formats.native import BUILDS
+
+_ENGINES: dict[str, Engine] = {
+    "auto": functools.partial(cpu.run, BUILDS[0]),
+    "cpu": functools.partial(cpu.run, BUILDS[0]),
+    **{build: functools.partial(cpu.run, build) for build in BUILDS},
+    "reference": reference.run,
+}
+
+
+def engine_named(name: object) -> Engine:
+    if not isinstance(name, str) or name not in _ENGINES:
+        raise BadValue(f"there is no engine {name!r} on this machine; choose {listed(_ENGINES)}")
+    return _ENGINES[name]
+
+
+def thread_count(threads: object) -> int:
+    if threads is None:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not isinstance(threads, int | np.integer) or isinstance(threads, bool) or threads < 1:
+        raise BadValue(f"threads must be a whole number from 1 up, not {threads!r}")
+    return int(threads)

@@ -1,0 +1,33 @@
+"""The errors that bad input raises. Each message is one line that names the cause."""
+
+from collections.abc import Iterable
+
+
+class SamebitsError(Exception):
+    """Base of every error that samebits raises for bad input."""
+
+
+class BadValue(SamebitsError, ValueError):
+    """An argument of the right type whose value cannot be used."""
+
+
+class BadType(SamebitsError, TypeError):
+    """An argument, or an array's elements, of a type that cannot be used."""
+
+
+class BadFile(BadValue):
+    """A file that cannot be read or written."""
+
+
+def listed(items: Iterable[object], last: str = "or") -> str:
+    """`a, b or c`, without repeats."""
+    words = list(dict.fromkeys(map(str, items)))
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """` (did you mean x?)`, or nothing when no known word is near."""
+    import difflib
+
+    near = difflib.get_close_matches(word[:100], list(known), n=3, cutoff=0.6)
+    return f" (did you mean {listed(near)}?)" if near else ""

@@ -1,0 +1,1 @@
+"""Number formats, arrays of them, and rounding between them."""

@@ -1,0 +1,71 @@
+"""NumPy arrays inside; whatever kind of array the caller uses outside."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samebits.errors import BadType, BadValue
+from samebits.formats.format import as_format
+
+Array: TypeAlias = NDArray[Any]
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_literal(x: object) -> bool:
+    """Whether x is Python numbers, which have no format of their own."""
+    return isinstance(x, int | float | list | tuple) and not isinstance(x, np.generic)
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    from_ml_dtypes = dtype.type.__module__ == "ml_dtypes"
+    return "complex" not in dtype.name and (dtype.kind in "biuf" or from_ml_dtypes)
+
+
+def to_numpy(x: object, name: str) -> Array:
+    """x as an aligned array in native byte order, sharing its memory where that is possible."""
+    if is_tensor(x):
+        array = _from_tensor(x, name)
+    elif hasattr(x, "mask") and isinstance(x, np.ma.MaskedArray) and x.mask.any():
+        raise BadValue(f"{name} has masked entries; fill them first")
+    else:
+        try:
+            array = np.asarray(x)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise BadValue(f"{name} is not a rectangular array of numbers: {error}") from None
+    if not is_real(array.dtype) and not (array.dtype == object and all(map(_is_number, array.flat))):
+        found = type(x).__name__ if array.dtype == object and not array.ndim else array.dtype.name
+        raise BadType(f"{name} must hold real numbers, not {found}")
+    if not array.dtype.isnative:
+        array = array.byteswap().view(array.dtype.newbyteorder())
+    return array if array.flags.aligned else array.copy()
+
+
+def like(result: Array, *given: object) -> Any:
+    """The result as a tensor if any of `given` is one, on its device; else as NumPy's, a scalar if 0-d."""
+    tensors: list[Any] = [x for x in given if is_tensor(x)]
+    if not tensors:
+        return result if result.ndim else result[()]
+    torch = sys.modules["torch"]
+    words = torch.from_numpy(result.view(f"i{result.itemsize}"))
+    return words.view(getattr(torch, result.dtype.name)).to(tensors[0].device)
+
+
+def _is_number(x: object) -> bool:
+    return hasattr(x, "as_integer_ratio")
+
+
+def _from_tensor(tensor: Any, name: str) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise BadType(f"{name} must be a dense tensor that holds its data")
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if not tensor.is_floating_point():
+        return np.asarray(tensor.numpy())
+    words = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return np.asarray(words.numpy()).view(as_format(tensor.dtype).dtype)

@@ -1,0 +1,119 @@
+"""Rounding from any real type to a format, exactly once."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from samebits import _core
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array, is_literal, like, to_numpy
+from samebits.formats.format import FP32, FP64, Format, Rounding, as_format, as_rounding, format_of
+from samebits.formats.native import BUILDS, in_default_fp_state, native_format
+
+_CHUNK = 1 << 15  # elements at a time: the temporaries stay in cache, and Ctrl-C is seen
+
+
+def cast(x: Any, dtype: Any, *, rounding: Rounding = "nearest_even", saturate: bool = False) -> Any:
+    """Round x to a format with one rounding, whatever its own type.
+
+    Args:
+        x: Real numbers: a NumPy array or torch tensor of any such type, or Python numbers.
+        dtype: The format. tf32 comes back as float32.
+        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up` or `down`.
+        saturate: Overflow and Inf give the largest finite value. Otherwise they follow IEEE 754, with
+            NaN standing in for Inf in a format that has none.
+
+    Returns:
+        A new array of x's kind. A NaN comes back quiet, with its sign and the payload bits that fit.
+    """
+    return like(round_to(to_numbers(x, "x"), as_format(dtype), as_rounding(rounding), bool(saturate)), x)
+
+
+@in_default_fp_state
+def to_numbers(x: object, name: str) -> Array:
+    """As `to_numpy`, but a list keeps any integer that NumPy would round to fit it among floats."""
+    array = to_numpy(x, name)
+    if is_literal(x) and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
+        return np.array(x, dtype=object)
+    return array
+
+
+@in_default_fp_state
+def round_to(
+    x: Array, target: Format, rounding: Rounding = "nearest_even", saturate: bool = False, build: str = BUILDS[0]
+) -> Array:
+    """A new array of x's values in the target format."""
+    source = format_of(x.dtype)
+    wide = FP32 if source and FP32.holds(source) and FP32.holds(target) else FP64
+    exact = x.dtype.type is np.float64 or x.itemsize <= 4
+    out = np.empty_like(x, target.word, subok=False)
+    room = min(x.size, _CHUNK)
+    words = np.zeros(room + -room % _core.MAX_LANES, wide.word)
+    flags: Any = ["external_loop", "buffered", "zerosize_ok", "refs_ok"]
+    modes: Any = [["readonly"], ["writeonly"]]
+    with np.nditer([x, out], flags, modes, buffersize=_CHUNK) as chunks, np.errstate(all="ignore"):
+        for values, codes in chunks:
+            words[: len(values)].view(wide.dtype)[:] = values if exact else _to_float64(values, target, rounding)
+            _core.encode(words, native_format(target), _core.Rounding[rounding], saturate, build)
+            codes[:] = words[: len(values)]
+    return out.view(target.dtype)
+
+
+@in_default_fp_state
+def exactly(x: Array, target: Format, name: str, advice: str) -> Array:
+    """x in the target format, which must hold every one of its values."""
+    if x.dtype == target.dtype:
+        return x
+    rounded = round_to(x, target)
+    above, below, kept = round_to(x, FP64, "up"), round_to(x, FP64, "down"), round_to(rounded, FP64)
+    changed = ((above != kept) | (below != kept)) & ~np.isnan(above)
+    if changed.any():
+        raise BadValue(f"{name} holds {x[changed][0]}, which is not a value of {target}; {advice}")
+    return rounded
+
+
+def _to_float64(x: Array, target: Format, rounding: Rounding) -> Array:
+    """Wider numbers as float64: rounded as asked if that is the target, else to odd, which a second
+    rounding cannot tell from the number itself."""
+    near, excess = _nearest_and_excess(x)
+    other = np.nextafter(near, np.copysign(np.inf, excess))
+    if target != FP64:
+        move = near.view(np.uint64) & 1 == 0
+    elif rounding == "nearest_even":
+        return near
+    elif rounding == "nearest_away":
+        move = (np.abs(excess) == 0.5) & (np.abs(other) > np.abs(near))
+    else:
+        move = {"up": excess > 0, "down": excess < 0, "toward_zero": np.abs(other) < np.abs(near)}[rounding]
+    return np.where(move & (excess != 0), other, near)
+
+
+def _nearest_and_excess(x: Array) -> tuple[Array, Array]:
+    """The nearest float64, and where x lies from it: 0 on it, ±0.5 half way to the next, else ±0.25."""
+    if x.dtype == object:
+        pairs = np.array([_place(number) for number in x])
+        return pairs[:, 0].copy(), pairs[:, 1]
+    near = x.astype(np.float64)
+    if x.dtype.kind == "f":
+        rest = np.where(np.isfinite(x), x - near, 0)
+    else:
+        rest = ((x >> 32 << 32).astype(np.float64) - near) + (x & 0xFFFFFFFF)
+    side = np.sign(rest).astype(np.float64)
+    tie = np.isfinite(near) & (2 * rest == np.nextafter(near, side * np.inf) - near)
+    return near, side * np.where(tie, 0.5, 0.25)
+
+
+def _place(number: Any) -> tuple[float, float]:
+    """`_nearest_and_excess` for one Python number."""
+    try:
+        near = float(number)
+    except OverflowError:
+        near = math.inf if number > 0 else -math.inf
+    if math.isnan(near) or near == number:
+        return near, 0.0
+    side = 1 if number > near else -1
+    other = math.nextafter(near, side * math.inf)
+    tie = math.isfinite(near) and math.isfinite(other) and number == (Fraction(near) + Fraction(other)) / 2
+    return near, side * (0.5 if tie else 0.25)

@@ -1,0 +1,119 @@
+"""A number format is a record of parameters, so that one routine serves them all."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from samebits.errors import BadType, BadValue, listed, suggestion
+
+Rounding: TypeAlias = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down"]
+ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
+
+
+@dataclass(frozen=True)
+class Format:
+    """Sign, exponent and fraction fields, with subnormals.
+
+    `specials` says which codes are not numbers: IEEE's, only an all-ones NaN (`fn`), or only a NaN
+    in place of -0 (`fnuz`). `padding` counts unused low bits of the word that holds a code.
+    """
+
+    name: str
+    type_name: str
+    exponent_bits: int
+    fraction_bits: int
+    bias: int
+    specials: Literal["ieee", "fn", "fnuz"] = "ieee"
+    padding: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<format {self.name}>"
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type that carries this format."""
+        if hasattr(np, self.type_name):
+            return np.dtype(self.type_name)
+        import ml_dtypes  # only when needed: importing it can take most of a second
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.type_name))
+        return dtype
+
+    @cached_property
+    def sign_bit(self) -> int:
+        return 1 << (self.exponent_bits + self.fraction_bits)
+
+    @cached_property
+    def min_exponent(self) -> int:
+        return 1 - self.bias
+
+    @cached_property
+    def max_code(self) -> int:
+        """The code of the largest finite value, without padding."""
+        reserved = {"ieee": 1 << self.fraction_bits, "fn": 1, "fnuz": 0}[self.specials]
+        return self.sign_bit - 1 - reserved
+
+    @cached_property
+    def word(self) -> np.dtype[Any]:
+        """The unsigned type that holds a code."""
+        return np.dtype(f"u{(self.exponent_bits + self.fraction_bits + self.padding) // 8 + 1}")
+
+    def holds(self, other: "Format") -> bool:
+        """Whether every finite value of `other` is a value of this format."""
+        top, other_top = ((f.max_code >> f.fraction_bits) - f.bias for f in (self, other))
+        finest, other_finest = (f.min_exponent - f.fraction_bits for f in (self, other))
+        return self.fraction_bits >= other.fraction_bits and top >= other_top and finest <= other_finest
+
+    def hex(self, code: int) -> str:
+        return f"0x{code:0{2 * self.word.itemsize}x}"
+
+
+FP64 = Format("fp64", "float64", 11, 52, 1023)
+FP32 = Format("fp32", "float32", 8, 23, 127)
+TF32 = Format("tf32", "float32", 8, 10, 127, padding=13)
+BF16 = Format("bf16", "bfloat16", 8, 7, 127)
+FP16 = Format("fp16", "float16", 5, 10, 15)
+E4M3 = Format("e4m3", "float8_e4m3fn", 4, 3, 7, "fn")
+E5M2 = Format("e5m2", "float8_e5m2", 5, 2, 15)
+E4M3FNUZ = Format("e4m3fnuz", "float8_e4m3fnuz", 4, 3, 8, "fnuz")
+E5M2FNUZ = Format("e5m2fnuz", "float8_e5m2fnuz", 5, 2, 16, "fnuz")
+FORMATS = (FP64, FP32, TF32, BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
+
+_BY_TYPE = {f.type_name: f for f in FORMATS if not f.padding}
+_BY_NAME = (
+    {f.name: f for f in FORMATS}
+    | _BY_TYPE
+    | {"half": FP16, "single": FP32, "double": FP64, "tensorfloat32": TF32, "e4m3fn": E4M3}
+)
+
+
+def format_of(dtype: np.dtype[Any]) -> Format | None:
+    """The format of an array's elements, if it is one of ours."""
+    return _BY_TYPE.get(dtype.type.__name__)
+
+
+def as_format(dtype: object) -> Format:
+    """The format meant by a NumPy, ml_dtypes or torch dtype, or by a name."""
+    if isinstance(dtype, Format):
+        return dtype
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        name = str(dtype).strip().lower().removeprefix("torch.")
+    elif isinstance(dtype, np.dtype | type):
+        name = np.dtype(dtype).name
+    else:
+        raise BadType(f"a format is a dtype or a name such as 'bf16', not {type(dtype).__name__}")
+    if name not in _BY_NAME:
+        raise BadValue(f"unknown format {name[:60]!r}{suggestion(name, _BY_NAME)}; choose {listed(FORMATS)}")
+    return _BY_NAME[name]
+
+
+def as_rounding(name: object) -> Rounding:
+    for rounding in ROUNDINGS:
+        if isinstance(name, str) and name == rounding:
+            return rounding
+    raise BadValue(f"unknown rounding {name!r}; choose {listed(ROUNDINGS)}")

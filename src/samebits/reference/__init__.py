@@ -1,0 +1,1 @@
+"""The arithmetic of every unit in exact integers: slow, readable, and independent of the engines."""

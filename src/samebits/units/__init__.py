@@ -1,0 +1,1 @@
+"""What each matrix instruction computes, as validated data."""

@@ -1,0 +1,104 @@
+"""Finding a GPU's unit from the names that people and drivers use."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from samebits.errors import BadType, BadValue, listed, suggestion
+from samebits.formats.format import Format, as_format
+from samebits.units.architecture import Architecture
+from samebits.units.unit import Unit
+
+_INSTRUCTION_NAMES = {"mma.sync": "mma", "wgmma.mma_async": "wgmma", "tcgen05.mma": "tcgen05"}
+
+
+def unit(
+    gpu: str | Unit,
+    dtype: Any,
+    *,
+    b_dtype: Any = None,
+    accumulator: Any = "float32",
+    instruction: str | None = None,
+    k: int | None = None,
+) -> Unit:
+    """The unit that a GPU uses for these formats.
+
+    Args:
+        gpu: A card (`h100`), an architecture (`hopper`, `sm_90`) or a driver's device name. A Unit
+            stands for a GPU that has that unit alone.
+        dtype: The format of A, and of B unless `b_dtype` is given.
+        b_dtype: The format of B.
+        accumulator: The format of C and D.
+        instruction: `mma`, `wgmma` or `tcgen05`. By default, the one that the vendor's library uses.
+        k: The instruction's K. By default, its largest.
+    """
+    a, total = as_format(dtype), as_format(accumulator)
+    b = a if b_dtype is None else as_format(b_dtype)
+    units: Sequence[Unit] = [gpu] if isinstance(gpu, Unit) else architecture(gpu).units
+    owner = f"the unit {gpu.name}" if isinstance(gpu, Unit) else gpu.strip()
+    inputs = inputs_name(a, b)
+
+    def keep(wanted: object, key: Callable[[Unit], object], lack: str) -> list[Unit]:
+        if kept := [u for u in units if key(u) == wanted]:
+            return kept
+        raise BadValue(f"{owner} has no {lack}; it has {listed(map(key, units), 'and')}")
+
+    units = keep(inputs, lambda u: inputs_name(u.a, u.b), f"unit for {inputs}{_fp8_mix_up(a, units)}")
+    units = keep(total, lambda u: u.accumulator, f"{total} accumulator for {inputs}")
+    if instruction is not None:
+        name = str(instruction).lower()
+        units = keep(_INSTRUCTION_NAMES.get(name, name), lambda u: u.instruction, f"{name} instruction for {inputs}")
+    if k is not None:
+        units = keep(k, lambda u: u.k, f"{instruction or 'instruction'} with k={k!r} for {inputs}")
+    return max((u for u in units if u.instruction == units[0].instruction), key=lambda u: u.k)
+
+
+def inputs_name(a: Format, b: Format) -> str:
+    return a.name if a == b else f"{a} x {b}"
+
+
+@functools.cache
+def architectures() -> tuple[Architecture, ...]:
+    """Every shipped architecture, oldest first."""
+    import tomllib
+
+    files = sorted((Path(__file__).parent / "data").glob("*.toml"))
+    found = (Architecture(name=file.stem, **tomllib.loads(file.read_text("utf-8"))) for file in files)
+    return tuple(sorted(found, key=lambda each: each.year))
+
+
+def architecture(gpu: object) -> Architecture:
+    """The architecture of a card, of another name for it, or of the card within a driver's device name."""
+    if not isinstance(gpu, str):
+        raise BadType(f"gpu must be a name such as 'h100', or a Unit, not {type(gpu).__name__}")
+    cards, names = _index()
+    words = _words(gpu[:200])
+    if "".join(words) in names:
+        return names["".join(words)]
+    phrases = ("".join(words[i:j]) for i in range(len(words)) for j in range(i + 1, len(words) + 1))
+    if card := max((phrase for phrase in phrases if phrase in cards), key=len, default=None):
+        return cards[card]
+    known = [name for each in architectures() for name in (*each.cards, each.name, *each.aliases)]
+    near = suggestion("".join(word for word in words if word not in ("nvidia", "geforce", "tesla")), known)
+    raise BadValue(f"unknown GPU {gpu[:60]!r}{near}; `samebits units` lists those that have a model")
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z0-9]+", name.lower())
+
+
+@functools.cache
+def _index() -> tuple[dict[str, Architecture], dict[str, Architecture]]:
+    cards = {card: each for each in architectures() for card in each.cards}
+    others = {"".join(_words(name)): each for each in architectures() for name in (each.name, *each.aliases)}
+    return cards, cards | others
+
+
+def _fp8_mix_up(given: Format, units: Sequence[Unit]) -> str:
+    """The two families of fp8 share their field widths, and give the same bytes different values."""
+    for own in (u.a for u in units):
+        if own != given and (own.exponent_bits, own.fraction_bits) == (given.exponent_bits, given.fraction_bits):
+            return f" (fnuz and OCP fp8 are different formats: convert the values to {own}, do not view the bytes)"
+    return ""
