@@ -41,7 +41,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core csrc/module.cpp)
   target_link_libraries(_core PRIVATE engine)
-  install(TARGETS _core LIBRARY DESTINATION samebits)
+  install(TARGETS _core LIBRARY DESTINATION samebits/compiled)
 else()
   # The engine without Python, for tests under emulators and sanitizers.
   find_package(Threads REQUIRED)

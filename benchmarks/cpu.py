@@ -17,7 +17,7 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import samebits as sb
-from samebits.formats.native import BUILDS
+from samebits.compiled import BUILDS
 from samebits.units.catalog import architectures
 
 rng = np.random.default_rng(0)
@@ -117,7 +117,10 @@ def shapes(options):
             "10 x 1,000,000 x 10": (normal((10, 10**6), dtype), normal((10**6, 10), dtype)),
             "1,000,000 dot products of 16": (normal((10**6, 1, 16), dtype), normal((10**6, 16, 1), dtype)),
             "10,000 products of 16 cubed": (normal((10**4, 16, 16), dtype), normal((10**4, 16, 16), dtype)),
-            "1024 cubed, all on the general path": (normal((1024, 1024), dtype), np.full((1024, 1024), np.inf, row.dtype)),
+            "1024 cubed, all on the general path": (
+                normal((1024, 1024), dtype),
+                np.full((1024, 1024), np.inf, row.dtype),
+            ),
         }
         t = race({name: partial(product, a, b) for name, (a, b) in cases.items()}, options.rounds)
         for name, (a, b) in cases.items():
@@ -132,7 +135,9 @@ def peak_growth(m, k, n):
     d = sb.matmul(a, b, gpu="h100")
     growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * (1 if sys.platform == "darwin" else 1024)
     extra = max(growth - d.nbytes, 0)
-    print(f"  {m} x {k} x {n}: {extra / 1e6:.1f} MB more than the {(a.nbytes + b.nbytes + d.nbytes) / 1e6:.0f} MB of data")
+    print(
+        f"  {m} x {k} x {n}: {extra / 1e6:.1f} MB more than the {(a.nbytes + b.nbytes + d.nbytes) / 1e6:.0f} MB of data"
+    )
 
 
 def footprint(options):

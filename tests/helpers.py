@@ -77,7 +77,9 @@ def _operand(kind, rng, shape, f, k, is_c):
         case "sparse":
             return _sprinkle(rng, _near(rng, shape, f, max(least, -40), min(_top(f), 40)), f, [0.0, -0.0], 0.7)
         case "inf and nan":
-            return _sprinkle(rng, normal(rng, shape, f), f, [np.inf, -np.inf, np.inf, np.nan, 0], 0.3 if is_c else 0.5 / k)
+            return _sprinkle(
+                rng, normal(rng, shape, f), f, [np.inf, -np.inf, np.inf, np.nan, 0], 0.3 if is_c else 0.5 / k
+            )
         case "same sign":  # significands near 2 fill the adder
             return sb.cast(2 - 0.1 * rng.random(shape) ** 8, f, rounding="toward_zero")
         case "signed zeros":

@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 
+from samebits.compiled import BUILDS
 from samebits.engines import cpu, reference
 from samebits.engines.product import Engine
 from samebits.errors import BadValue, listed
-from samebits.formats.native import BUILDS
 
 _ENGINES: dict[str, Engine] = {
     "auto": functools.partial(cpu.run, BUILDS[0]),

@@ -1,12 +1,14 @@
 """The compiled engine, and the threads that run it."""
 
+import contextlib
 import functools
+import queue
 import threading
 
-from samebits import _core
+from samebits.compiled import core
 from samebits.engines.product import Coded, Product
 from samebits.formats.arrays import Array
-from samebits.formats.native import native_format
+from samebits.formats.casting import native_format
 from samebits.units.arithmetic import Widened
 from samebits.units.unit import Unit
 
@@ -21,24 +23,24 @@ def run(build: str, product: Product, threads: int) -> None:
     elements = p.a.words.size + p.b.words.size + p.d.words.size
     work = p.d.words.size * p.a.words.shape[-1] + _WORK_PER_ELEMENT * elements
     threads = max(1, min(threads, work // _WORK_PER_THREAD))
-    c, bias = (x and _native(x) for x in (p.c, p.bias))
-    job = _core.Job(_native_unit(p.unit), _native(p.a), _native(p.b), c, bias, _native(p.d), p.saturates, build, threads)
+    c, bias = (_native(x) if x else None for x in (p.c, p.bias))
+    job = core.Job(_native_unit(p.unit), _native(p.a), _native(p.b), c, bias, _native(p.d), p.saturates, build, threads)
     if threads == 1 and work <= _BRIEF_WORK:
         job.work()
     else:
         _work_in_threads(job, min(threads, job.tasks))
 
 
-def _work_in_threads(job: _core.Job, count: int) -> None:
+def _work_in_threads(job: core.Job, count: int) -> None:
     """The calling thread only waits, so that it can take a signal and cancel the rest."""
-    failures: list[BaseException] = []
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def work() -> None:
         try:
             job.work()
+            outcomes.put(None)
         except BaseException as failure:
-            failures.append(failure)
-            job.cancel()
+            outcomes.put(failure)
 
     workers = []
     try:
@@ -47,28 +49,30 @@ def _work_in_threads(job: _core.Job, count: int) -> None:
             try:
                 worker.start()
             except RuntimeError:  # the system has no more threads to give, or Python is shutting down
-                job.work()
                 break
             workers.append(worker)
-        for worker in workers:
-            while worker.is_alive():
-                worker.join(0.1)  # a signal that lands on another thread does not wake this one
+        if not workers:
+            job.work()
+        running = len(workers)
+        while running:
+            with contextlib.suppress(queue.Empty):  # a signal that lands on another thread does not wake this one
+                if failure := outcomes.get(timeout=0.1):
+                    raise failure
+                running -= 1
     finally:
         job.cancel()
         for worker in workers:
             worker.join()
-    if failures:
-        raise failures[0]
 
 
-def _native(x: Coded) -> tuple[Array, _core.Format]:
+def _native(x: Coded) -> tuple[Array, core.Format]:
     return x.words, native_format(x.format)
 
 
 @functools.lru_cache(maxsize=256)
-def _native_unit(unit: Unit) -> _core.Unit:
+def _native_unit(unit: Unit) -> core.Unit:
     s = unit.sum
-    rule = _core.AlignedSum(s.block, s.alignment_bits, s.exponent_floor, s.result_bits, _core.Rounding[s.rounding])
+    rule = core.AlignedSum(s.block, s.alignment_bits, s.exponent_floor, s.result_bits, core.Rounding[s.rounding])
     a, b = map(native_format, unit.adder_formats)
     run = unit.arithmetic.run if isinstance(unit.arithmetic, Widened) else 0
-    return _core.Unit(rule, a, b, native_format(unit.accumulator), unit.k, run)
+    return core.Unit(rule, a, b, native_format(unit.accumulator), unit.k, run)

@@ -1,16 +1,16 @@
 """Rounding from any real type to a format, exactly once."""
 
+import functools
 import math
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from samebits import _core
+from samebits.compiled import BUILDS, core, in_default_fp_state
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array, is_literal, like, to_numpy
 from samebits.formats.format import FP32, FP64, Format, Rounding, as_format, as_rounding, format_of
-from samebits.formats.native import BUILDS, in_default_fp_state, native_format
 
 _CHUNK = 1 << 15  # elements at a time: the temporaries stay in cache, and Ctrl-C is seen
 
@@ -50,13 +50,13 @@ def round_to(
     exact = x.dtype.type is np.float64 or x.itemsize <= 4
     out = np.empty_like(x, target.word, subok=False)
     room = min(x.size, _CHUNK)
-    words = np.zeros(room + -room % _core.MAX_LANES, wide.word)
+    words = np.zeros(room + -room % core.MAX_LANES, wide.word)
     flags: Any = ["external_loop", "buffered", "zerosize_ok", "refs_ok"]
     modes: Any = [["readonly"], ["writeonly"]]
     with np.nditer([x, out], flags, modes, buffersize=_CHUNK) as chunks, np.errstate(all="ignore"):
         for values, codes in chunks:
             words[: len(values)].view(wide.dtype)[:] = values if exact else _to_float64(values, target, rounding)
-            _core.encode(words, native_format(target), _core.Rounding[rounding], saturate, build)
+            core.encode(words, native_format(target), core.Rounding[rounding], saturate, build)
             codes[:] = words[: len(values)]
     return out.view(target.dtype)
 
@@ -72,6 +72,11 @@ def exactly(x: Array, target: Format, name: str, advice: str) -> Array:
     if changed.any():
         raise BadValue(f"{name} holds {x[changed][0]}, which is not a value of {target}; {advice}")
     return rounded
+
+
+@functools.cache
+def native_format(f: Format) -> core.Format:
+    return core.Format(f.exponent_bits, f.fraction_bits, f.bias, f.padding, core.Specials[f.specials], f.max_code)
 
 
 def _to_float64(x: Array, target: Format, rounding: Rounding) -> Array:

@@ -103,8 +103,10 @@ def as_format(dtype: object) -> Format:
         return dtype
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         name = str(dtype).strip().lower().removeprefix("torch.")
-    elif isinstance(dtype, np.dtype | type):
-        name = np.dtype(dtype).name
+    elif isinstance(dtype, np.dtype):
+        name = dtype.name
+    elif isinstance(dtype, type):
+        name = "float64" if dtype is float else dtype.__name__
     else:
         raise BadType(f"a format is a dtype or a name such as 'bf16', not {type(dtype).__name__}")
     if name not in _BY_NAME:

@@ -10,6 +10,7 @@ from samebits.formats.casting import exactly, round_to, to_numbers
 from samebits.formats.format import FP32, FP64, TF32, Format, as_format, format_of
 from samebits.gemm.shapes import arrange, result_shape
 from samebits.units import catalog
+from samebits.units.catalog import NoSuchInputs
 from samebits.units.unit import Unit
 
 
@@ -71,7 +72,7 @@ def matmul(
     x, y = to_numbers(a, "a"), to_numbers(b, "b")
     result_shape(x.shape, y.shape)
     unit = unit_for(x, y, gpu, dtype)
-    natural = unit.a if unit.a.dtype.itemsize == 2 else FP32
+    natural = unit.a if unit.a.word.itemsize == 2 else FP32
     out = natural if out_dtype is None else as_format(out_dtype)
     if out.padding or not FP32.holds(out):
         raise BadValue(f"out_dtype must be fp32 or a 16- or 8-bit format, not {out}")
@@ -84,14 +85,19 @@ def matmul(
     return like(result, a, b, bias)
 
 
-def unit_for(a: Array, b: Array, gpu: str | Unit, dtype: Any) -> Unit:
-    """The unit that `matmul` uses for these operands."""
-    accumulator = gpu.accumulator if isinstance(gpu, Unit) else FP32
-    if dtype is not None:
-        return catalog.unit(gpu, dtype, accumulator=accumulator)
-    if not isinstance(gpu, Unit):
+def unit_for(a: Array, b: Array, gpu: str | Unit, dtype: Any, **choices: Any) -> Unit:
+    """The unit that `matmul` uses for these operands. `choices` are further arguments of `unit`."""
+    if isinstance(gpu, Unit):
+        choices.setdefault("accumulator", gpu.accumulator)
+    else:
         catalog.architecture(gpu)  # a wrong name is the first thing to report
-    return catalog.unit(gpu, _own_format(a, "a"), b_dtype=_own_format(b, "b"), accumulator=accumulator)
+    if dtype is not None:
+        return catalog.unit(gpu, dtype, **choices)
+    own_a, own_b = _own_format(a, "a"), _own_format(b, "b")
+    try:
+        return catalog.unit(gpu, own_a, b_dtype=own_b, **choices)
+    except NoSuchInputs as error:
+        raise NoSuchInputs(f"{error}; dtype= rounds the operands to one that it has") from None
 
 
 def rounded(x: Array, format: Format) -> Array:

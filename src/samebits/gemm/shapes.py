@@ -45,7 +45,9 @@ def arrange(unit: Unit, a: Array, b: Array, c: Coded | None, bias: Coded | None,
         try:
             words = np.broadcast_to(x.words, shape)
         except ValueError:
-            raise BadValue(f"{name} has shape {x.words.shape}, which does not broadcast to the result's {shape}") from None
+            raise BadValue(
+                f"{name} has shape {x.words.shape}, which does not broadcast to the result's {shape}"
+            ) from None
         return Coded(words.reshape(*batch, m, n), x.format)
 
     return d.view(out.dtype), Product(

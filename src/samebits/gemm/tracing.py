@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from samebits.compiled import in_default_fp_state
 from samebits.errors import BadValue
 from samebits.formats.casting import exactly, to_numbers
 from samebits.formats.format import Format
-from samebits.formats.native import in_default_fp_state
 from samebits.gemm.products import check_unit
 from samebits.gemm.shapes import result_shape
 from samebits.reference import dot
@@ -85,7 +85,9 @@ class Trace:
 
     def _error(self) -> str:
         format, error = self.unit.accumulator, _minus(self._result, self._exact)
-        place = (self._exact.exponent(format) if self._exact.count else format.min_exponent) - format.fraction_bits
+        place = (
+            self._exact.exponent(format) if self._exact.significand else format.min_exponent
+        ) - format.fraction_bits
         return f"{_decimal(error)} = {_decimal(error._replace(scale=error.scale - place), 3)} ulp"
 
     def _block(self, block: dot.Block, number: int) -> Iterator[str]:
@@ -100,7 +102,9 @@ class Trace:
             lost = _minus(term.value, kept)
             name = "sum so far" if term.k is None else f"k={term.k}"
             exponent = "" if term.exponent is None else str(term.exponent)
-            rows.append((name, *operands, _hex(term.value), exponent, _hex(kept), _hex(lost) if lost.count else ""))
+            rows.append(
+                (name, *operands, _hex(term.value), exponent, _hex(kept), _hex(lost) if lost.significand else "")
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -139,17 +143,17 @@ def _minus(x: Number, y: Number) -> Number:
 def _hex(x: Number) -> str:
     """Every bit of x, in C's hexadecimal notation."""
     sign = "-" if x.negative else ""
-    if not x.count:
+    if not x.significand:
         return sign + ("0" if x.kind == "finite" else x.kind)
-    places = x.count.bit_length() - 1
-    digits = f"{x.count << -places % 4:x}"[1:].rstrip("0")
+    places = x.significand.bit_length() - 1
+    digits = f"{x.significand << -places % 4:x}"[1:].rstrip("0")
     return f"{sign}0x1{'.' if digits else ''}{digits}p{places + x.scale:+d}"
 
 
 def _decimal(x: Number, digits: int = 9) -> str:
-    size = math.ldexp(x.count, x.scale) if x.kind == "finite" else float(x.kind)
+    size = math.ldexp(x.significand, x.scale) if x.kind == "finite" else float(x.kind)
     return f"{-size if x.negative else size:.{digits}g}"
 
 
 def _both(x: Number) -> str:
-    return f"{_hex(x)} = {_decimal(x)}" if x.count else _hex(x)
+    return f"{_hex(x)} = {_decimal(x)}" if x.significand else _hex(x)

@@ -74,12 +74,12 @@ def _product(k: int, a: Sequence[Number], b: Sequence[Number], unit: Unit) -> Te
         return Term(k, ZERO, None)
     value = multiply(a[k], b[k])
     a_format, b_format = unit.adder_formats
-    return Term(k, value, a[k].exponent(a_format) + b[k].exponent(b_format) if value.count else None)
+    return Term(k, value, a[k].exponent(a_format) + b[k].exponent(b_format) if value.significand else None)
 
 
 def _block(products: list[Term], c: Number, unit: Unit) -> Block:
     rule = unit.sum
-    terms = [Term(None, c, c.exponent(unit.accumulator) if c.count else None), *products]
+    terms = [Term(None, c, c.exponent(unit.accumulator) if c.significand else None), *products]
     exponent = max([rule.exponent_floor, *(term.exponent for term in terms if term.exponent is not None)])
     kept = [to_multiple(term.value, exponent - rule.alignment_bits, "toward_zero") for term in terms]
     exact = total(kept)

@@ -7,24 +7,24 @@ from samebits.formats.format import Format, Rounding
 
 
 class Number(NamedTuple):
-    """±count * 2^scale, or a signed Inf, or NaN."""
+    """±significand * 2^scale, or a signed Inf, or NaN."""
 
     negative: bool
-    count: int
+    significand: int
     scale: int
     kind: Literal["finite", "inf", "nan"] = "finite"
 
     @property
     def is_zero(self) -> bool:
-        return self.kind == "finite" and self.count == 0
+        return self.kind == "finite" and self.significand == 0
 
     @property
-    def signed_count(self) -> int:
-        return -self.count if self.negative else self.count
+    def signed(self) -> int:
+        return -self.significand if self.negative else self.significand
 
     def exponent(self, format: Format) -> int:
         """floor(log2 |x|), except that the format's subnormals all have its least exponent."""
-        return max(self.count.bit_length() - 1 + self.scale, format.min_exponent)
+        return max(self.significand.bit_length() - 1 + self.scale, format.min_exponent)
 
 
 ZERO = Number(False, 0, 0)
@@ -38,7 +38,7 @@ def infinity(negative: bool) -> Number:
 def multiply(x: Number, y: Number) -> Number:
     negative = x.negative != y.negative
     if x.kind == y.kind == "finite":
-        return Number(negative, x.count * y.count, x.scale + y.scale)
+        return Number(negative, x.significand * y.significand, x.scale + y.scale)
     return NAN if "nan" in (x.kind, y.kind) or x.is_zero or y.is_zero else infinity(negative)
 
 
@@ -47,8 +47,8 @@ def total(terms: Sequence[Number]) -> Number:
     if special := {term for term in terms if term.kind != "finite"}:
         return special.pop() if len(special) == 1 else NAN
     scale = min(term.scale for term in terms)
-    count = sum(term.signed_count << (term.scale - scale) for term in terms)
-    return Number(count < 0 or all(term.negative for term in terms), abs(count), scale)
+    significand = sum(term.signed << (term.scale - scale) for term in terms)
+    return Number(significand < 0 or all(term.negative for term in terms), abs(significand), scale)
 
 
 def to_multiple(x: Number, scale: int, rounding: Rounding) -> Number:
@@ -56,17 +56,17 @@ def to_multiple(x: Number, scale: int, rounding: Rounding) -> Number:
     if x.kind != "finite" or x.scale >= scale:
         return x
     step = 1 << (scale - x.scale)
-    count, rest = divmod(x.count, step)
+    significand, rest = divmod(x.significand, step)
     match rounding:
         case "toward_zero":
             outward = False
         case "nearest_even":
-            outward = 2 * rest > step or (2 * rest == step and count % 2 == 1)
+            outward = 2 * rest > step or (2 * rest == step and significand % 2 == 1)
         case "nearest_away":
             outward = 2 * rest >= step
         case "up" | "down":
             outward = rest > 0 and x.negative == (rounding == "down")
-    return Number(x.negative, count + outward, scale)
+    return Number(x.negative, significand + outward, scale)
 
 
 def round_into(x: Number, format: Format, rounding: Rounding, fraction_bits: int | None = None) -> Number:
@@ -84,8 +84,8 @@ def decode(word: int, format: Format) -> Number:
         return infinity(bool(negative)) if format.specials == "ieee" and fraction == 0 else NAN
     if format.specials == "fnuz" and negative and size == 0:
         return NAN
-    count = fraction + (1 << format.fraction_bits if field else 0)
-    return Number(bool(negative), count, max(field, 1) - format.bias - format.fraction_bits)
+    significand = fraction + (1 << format.fraction_bits if field else 0)
+    return Number(bool(negative), significand, max(field, 1) - format.bias - format.fraction_bits)
 
 
 def encode(x: Number, format: Format, saturate: bool = False) -> int:
@@ -99,9 +99,9 @@ def encode(x: Number, format: Format, saturate: bool = False) -> int:
 
 
 def _size_code(x: Number, format: Format) -> int:
-    if x.count == 0:
+    if x.significand == 0:
         return 0
     exponent = x.exponent(format)
     shift = x.scale - (exponent - format.fraction_bits)
-    significand = x.count << shift if shift >= 0 else x.count >> -shift
+    significand = x.significand << shift if shift >= 0 else x.significand >> -shift
     return ((exponent - format.min_exponent) << format.fraction_bits) + significand

@@ -47,7 +47,7 @@ class Architecture:
 
 
 def _arithmetic(table: dict[str, Any], accumulator: Format, k: int) -> Arithmetic:
-    fields = {"result_bits": accumulator.fraction_bits} | table
+    fields: dict[str, Any] = {"result_bits": accumulator.fraction_bits} | table
     widened = fields.pop("widened", None)
     whole = AlignedSum(**fields)
     rule = dataclasses.replace(

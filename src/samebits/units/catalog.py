@@ -14,6 +14,10 @@ from samebits.units.unit import Unit
 _INSTRUCTION_NAMES = {"mma.sync": "mma", "wgmma.mma_async": "wgmma", "tcgen05.mma": "tcgen05"}
 
 
+class NoSuchInputs(BadValue):
+    """The GPU has no unit for these operand formats."""
+
+
 def unit(
     gpu: str | Unit,
     dtype: Any,
@@ -40,12 +44,12 @@ def unit(
     owner = f"the unit {gpu.name}" if isinstance(gpu, Unit) else gpu.strip()
     inputs = inputs_name(a, b)
 
-    def keep(wanted: object, key: Callable[[Unit], object], lack: str) -> list[Unit]:
+    def keep(wanted: object, key: Callable[[Unit], object], lack: str, error: type[BadValue] = BadValue) -> list[Unit]:
         if kept := [u for u in units if key(u) == wanted]:
             return kept
-        raise BadValue(f"{owner} has no {lack}; it has {listed(map(key, units), 'and')}")
+        raise error(f"{owner} has no {lack}; it has {listed(map(key, units), 'and')}")
 
-    units = keep(inputs, lambda u: inputs_name(u.a, u.b), f"unit for {inputs}{_fp8_mix_up(a, units)}")
+    units = keep(inputs, lambda u: inputs_name(u.a, u.b), f"unit for {inputs}{_fp8_mix_up(a, units)}", NoSuchInputs)
     units = keep(total, lambda u: u.accumulator, f"{total} accumulator for {inputs}")
     if instruction is not None:
         name = str(instruction).lower()
@@ -73,13 +77,16 @@ def architecture(gpu: object) -> Architecture:
     """The architecture of a card, of another name for it, or of the card within a driver's device name."""
     if not isinstance(gpu, str):
         raise BadType(f"gpu must be a name such as 'h100', or a Unit, not {type(gpu).__name__}")
-    cards, names = _index()
+    cards, index = _index()
     words = _words(gpu[:200])
-    if "".join(words) in names:
-        return names["".join(words)]
+    if "".join(words) in index:
+        return index["".join(words)]
     phrases = ("".join(words[i:j]) for i in range(len(words)) for j in range(i + 1, len(words) + 1))
-    if card := max((phrase for phrase in phrases if phrase in cards), key=len, default=None):
-        return cards[card]
+    found = {cards[phrase].name for phrase in phrases if phrase in cards}
+    if len(found) > 1:
+        raise BadValue(f"{gpu[:60]!r} names more than one GPU")
+    if found:
+        return architecture(found.pop())
     known = [name for each in architectures() for name in (*each.cards, each.name, *each.aliases)]
     near = suggestion("".join(word for word in words if word not in ("nvidia", "geforce", "tesla")), known)
     raise BadValue(f"unknown GPU {gpu[:60]!r}{near}; `samebits units` lists those that have a model")

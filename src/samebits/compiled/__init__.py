@@ -1,22 +1,18 @@
-"""Formats and floating-point state as the compiled core sees them."""
+"""The C++ core, built from csrc/."""
 
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from samebits import _core
-from samebits.formats.format import Format
+from samebits.compiled import _core as core
+
+__all__ = ["BUILDS", "core", "in_default_fp_state"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-BUILDS = tuple(_core.builds())
+BUILDS = tuple(core.builds())
 """The builds of the kernels that this CPU can run, fastest first."""
-
-
-@functools.cache
-def native_format(f: Format) -> _core.Format:
-    return _core.Format(f.exponent_bits, f.fraction_bits, f.bias, f.padding, _core.Specials[f.specials], f.max_code)
 
 
 def in_default_fp_state(function: Callable[P, T]) -> Callable[P, T]:
@@ -24,6 +20,6 @@ def in_default_fp_state(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _core.in_default_fp_state(lambda: function(*args, **kwargs))
+        return core.in_default_fp_state(lambda: function(*args, **kwargs))
 
     return guarded

@@ -1,0 +1,70 @@
+"""The `samebits` command: arguments in, text or JSON out."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from samebits import __version__
+from samebits.cli import catalog, products
+from samebits.cli.output import remark, take_notes
+from samebits.errors import SamebitsError
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for command in (products.matmul, products.compare, products.trace, catalog.units, catalog.show):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"samebits {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A GPU's matrix product, bit for bit, on any machine."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line and gives its exit status: 0 fine, 1 a check found a difference, 2 error."""
+    try:
+        status = int(app(list(arguments) or ["--help"], prog_name="samebits", standalone_mode=False) or 0)
+    except SamebitsError as error:
+        message = _with_flags(str(error))
+    except MemoryError as error:
+        message = f"out of memory: {error}"
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # usage errors' base class varies with Typer's release
+            raise
+        message = error.format_message()
+    else:
+        for line in take_notes():
+            remark(line)
+        return status
+    remark(" ".join([message, *(f"({line})" for line in take_notes())]))
+    return 2
+
+
+def main() -> NoReturn:
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status)
+
+
+def _with_flags(message: str) -> str:
+    """The library's advice names Python's arguments; here they are flags."""
+    message = re.sub(r"round it with sb\.cast.*", "pass --dtype to round it", message)
+    message = re.sub(r"\bdtype=(?:'(\w+)')?", lambda found: f"--dtype {found[1] or ''}".strip(), message)
+    return message.replace("out_dtype", "--out-dtype").replace("is b transposed?", "does b need --transpose-b?")

@@ -1,0 +1,55 @@
+"""What every command prints with. Users' text is printed as it is, never read as markup."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+
+def remark(message: str) -> None:
+    """One line on standard error."""
+    print(f"samebits: {printable(message)}", file=sys.stderr)
+
+
+_notes: list[str] = []
+
+
+def note(message: str) -> None:
+    """A remark on how the input was read, which waits for `take_notes` so that an error stays one line."""
+    _notes.append(message)
+
+
+def take_notes() -> list[str]:
+    notes, _notes[:] = list(dict.fromkeys(_notes)), []
+    return notes
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns, never wrapped or cut, so that the output can be searched and pasted."""
+    lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    console = Console(soft_wrap=True)
+    for line in lines:
+        console.print(Text("  ".join(map(str.ljust, line, widths)).rstrip(), style="bold" if line is header else ""))
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[None]:
+    """A spinner and the time so far, on a terminal only."""
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as shown:
+        shown.add_task(printable(doing), total=None)
+        yield

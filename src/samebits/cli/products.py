@@ -1,0 +1,186 @@
+"""Commands that multiply the matrices in two files."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+import samebits as sb
+from samebits.cli import options
+from samebits.cli.output import note, print_json, print_table, printable, progress
+from samebits.errors import BadFile, BadValue
+from samebits.files.matrices import check_destination, locate, read_matrix, write_matrix
+from samebits.formats.arrays import Array
+from samebits.formats.format import as_format
+from samebits.gemm import comparing
+from samebits.gemm.exact import exact_product
+from samebits.gemm.products import rounded, unit_for
+from samebits.gemm.shapes import result_shape
+from samebits.units.describe import as_data
+
+
+def matmul(
+    a: options.A,
+    b: options.B,
+    gpu: options.Gpu,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write the result: .npy, .npz, .safetensors, .csv, .tsv or .txt.")
+    ] = None,
+    dtype: options.Dtype = None,
+    out_dtype: options.OutDtype = None,
+    bias: Annotated[str | None, Option(metavar="FILE", help="Added in fp32 before the result is rounded.")] = None,
+    transpose_b: options.TransposeB = False,
+    accumulator: options.Accumulator = "fp32",
+    instruction: options.Instruction = None,
+    k: options.K = None,
+    engine: options.Engine = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compute A @ B with a GPU's bits, as one ascending chain of its matrix instructions."""
+    x, y = _operands(a, b, dtype, transpose_b)
+    unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
+    shape = result_shape(x.shape, y.shape)
+    if output:
+        check_destination(output, len(shape))
+        if output.exists() and any(output.samefile(locate(spec)[0]) for spec in (a, b, bias) if spec):
+            raise BadFile(f"cannot write {output}: it is one of the inputs")
+    added = None if bias is None else _bias(bias, shape)
+    with progress(f"multiplying as {gpu}"):
+        d = np.asarray(
+            sb.matmul(x, y, gpu=unit, bias=added, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads)
+        )
+    if output:
+        write_matrix(output, d, note)
+
+    name, digest = as_format(d.dtype).name, comparing.sha256(d)
+    if as_json:
+        where = {"output": str(output)} if output else {"values": _json_values(sb.cast(d, "fp64").tolist())}
+        print_json({"gpu": gpu, "unit": as_data(unit), "shape": d.shape, "dtype": name, "sha256": digest, **where})
+        return
+    if not output:
+        print(np.array2string(np.asarray(sb.cast(d, "fp32")), floatmode="unique", max_line_width=120))
+    print(printable(f"{output or 'result'}: {' x '.join(map(str, d.shape)) or 'one'} {name}, sha256 {digest}"))
+    print(f"unit: {unit.name} ({unit.evidence})")
+
+
+def compare(
+    a: options.A,
+    b: options.B,
+    gpu: Annotated[list[str], Option(help="GPUs, parted by commas. Each is compared with the first.")],
+    dtype: options.Dtype = None,
+    out_dtype: options.OutDtype = None,
+    transpose_b: options.TransposeB = False,
+    check: Annotated[bool, Option("--check", help="Exit with 1 if any output differs.")] = False,
+    engine: options.Engine = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> int:
+    """Compute A @ B as several GPUs do, and measure each against the exact product and the first GPU."""
+    names = [name.strip() for names in gpu for name in names.split(",") if name.strip()]
+    if not names:
+        raise BadValue("--gpu needs at least one name, as in --gpu a100,h100")
+    x, y = _operands(a, b, dtype, transpose_b)
+    units = [unit_for(x, y, name, dtype) for name in names]
+    with progress(f"multiplying as {', '.join(names)}"):
+        x, y = rounded(x, units[0].a), rounded(y, units[0].b)
+        results = (
+            np.asarray(sb.matmul(x, y, gpu=u, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads))
+            for u in units
+        )
+        first, exact = next(results), exact_product(x, y)
+        found = [comparing.compare(first, first, exact), *(comparing.compare(d, first, exact) for d in results)]
+
+    out = as_format(first.dtype)
+    rows = list(zip(names, units, found, strict=True))
+    if as_json:
+        gpus = [{"gpu": name, "unit": as_data(u), **dataclasses.asdict(each)} for name, u, each in rows]
+        print_json({"shape": first.shape, "outputs": first.size, "dtype": out.name, "gpus": gpus})
+    else:
+        print(f"{first.size:,} outputs in {out}. Errors are against the exact product of the {units[0].a} operands.")
+        header = (
+            "gpu",
+            "max error",
+            "relative error",
+            f"differ from {printable(names[0])}",
+            "max ulps",
+            "sha256",
+            "evidence",
+        )
+        print_table(header, [(name, *_figures(each), u.evidence) for name, u, each in rows])
+        if most := max(each.not_finite for each in found):
+            print(f"Up to {most:,} outputs are Inf or NaN; the errors leave them out.")
+        if out_dtype is None and out.word.itemsize < 4:
+            print(f"Rounding to {out} hides most differences; --out-dtype fp32 shows them all.")
+    return int(check and any(each.differing for each in found))
+
+
+def trace(
+    a: options.A,
+    b: options.B,
+    gpu: options.Gpu,
+    row: Annotated[int, Option(help="The row of A, counted from 0.")] = 0,
+    column: Annotated[int, Option("--column", "--col", help="The column of B, counted from 0.")] = 0,
+    c: Annotated[float, Option("--c", help="Where the sum starts.")] = 0.0,
+    dtype: options.Dtype = None,
+    transpose_b: options.TransposeB = False,
+    accumulator: options.Accumulator = "fp32",
+    instruction: options.Instruction = None,
+    k: options.K = None,
+    as_json: options.Json = False,
+) -> None:
+    """Follow one output of A @ B through a GPU's unit, step by step."""
+    x, y = _operands(a, b, dtype, transpose_b)
+    unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
+    if x.ndim == y.ndim == 2 and x.shape == y.shape and 1 in x.shape:  # two vectors, saved the same way
+        x, y = x.ravel(), y.ravel()
+    result_shape(x.shape, y.shape)
+    left, right = rounded(_line(x, row, "row"), unit.a), rounded(_line(y.T, column, "column"), unit.b)
+    steps = sb.trace(left, right, c if dtype is None else sb.cast(c, unit.accumulator), unit=unit)
+    if as_json:
+        print_json({"gpu": gpu, "unit": as_data(unit), **steps.as_data()})
+    else:
+        print(steps)
+
+
+def _operands(a: str, b: str, dtype: str | None, transpose_b: bool) -> tuple[Array, Array]:
+    format = None if dtype is None else as_format(dtype)
+    x, y = read_matrix(a, format, note), read_matrix(b, format, note)
+    for spec, matrix in ((a, x), (b, y)):
+        if format and matrix.dtype == format.word:
+            note(f"{spec}: its {matrix.dtype.name} values are taken as numbers, not as bit patterns")
+    return x, y.swapaxes(-1, -2) if transpose_b and y.ndim > 1 else y
+
+
+def _bias(spec: str, shape: tuple[int, ...]) -> Array:
+    """Text cannot tell a vector from a column, which is how NumPy saves one."""
+    bias = read_matrix(spec, None, note)
+    is_text = locate(spec)[0].suffix.lower() not in (".npy", ".npz", ".safetensors")
+    if not is_text or bias.shape != (*shape[-1:], 1):
+        return bias
+    note(f"{spec}: its {len(bias)} values are taken as one for each column of the result")
+    return bias.ravel()
+
+
+def _line(matrix: Array, index: int, kind: str) -> Array:
+    if matrix.ndim > 2:
+        raise BadValue("a trace needs matrices or vectors, not a batch")
+    lines = np.atleast_2d(matrix)
+    if not 0 <= index < len(lines):
+        raise BadValue(f"there is no {kind} {index}: the {len(lines)} {kind}s are counted from 0")
+    return np.asarray(lines[index])
+
+
+def _figures(found: comparing.Comparison) -> tuple[object, ...]:
+    relative = "undefined" if found.relative_error is None else f"{found.relative_error:.2e}"
+    return f"{found.max_error:.2e}", relative, f"{found.differing:,}", f"{found.max_ulps:,}", found.sha256[:16]
+
+
+def _json_values(values: Any) -> Any:
+    """JSON has no Inf or NaN, so those become strings."""
+    if isinstance(values, list):
+        return [_json_values(value) for value in values]
+    return values if math.isfinite(values) else str(values)

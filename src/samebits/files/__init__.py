@@ -1,0 +1,1 @@
+"""Matrices in the files that people keep them in. Nothing here unpickles."""

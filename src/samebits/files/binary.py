@@ -1,0 +1,146 @@
+"""Readers for .npy, .npz and .safetensors, which believe a header no further than the bytes behind it."""
+
+import ast
+import json
+import lzma
+import math
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import safetensors
+
+from samebits.errors import BadFile, listed, suggestion
+from samebits.formats.arrays import Array
+from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format
+
+NPY_MAGIC = b"\x93NUMPY"
+_MAX_NPY_HEADER = 10_000  # NumPy's own limit
+_MAX_DIMENSIONS = 32
+_SAFETENSORS_FORMATS = {
+    "BF16": BF16,
+    "F8_E4M3": E4M3,
+    "F8_E5M2": E5M2,
+    "F8_E4M3FNUZ": E4M3FNUZ,
+    "F8_E5M2FNUZ": E5M2FNUZ,
+}
+
+
+def read_npy(stream: IO[bytes], size: int, hint: Format | None) -> Array:
+    """The array in a stream of `size` bytes. `hint` names the format of 8-bit values, which .npy loses."""
+    start = _take(stream, 8)
+    if start[:6] != NPY_MAGIC or start[6] not in (1, 2, 3):
+        raise BadFile("it is not a .npy array of a known version")
+    length = int.from_bytes(_take(stream, 2 if start[6] == 1 else 4), "little")
+    if length > _MAX_NPY_HEADER:
+        raise BadFile(f"its header claims {length:,} bytes, and the limit is {_MAX_NPY_HEADER:,}")
+    text = _take(stream, length).decode("latin-1")
+    try:
+        header = ast.literal_eval(text.strip())
+        descr, shape, order = header["descr"], header["shape"], "F" if header["fortran_order"] else "C"
+    except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+        raise BadFile("its header is damaged") from None
+    return _array(stream, size - stream.tell(), _npy_type(descr, hint), shape, order)
+
+
+def read_npz(path: Path, name: str | None, hint: Format | None) -> Array:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [entry.removesuffix(".npy") for entry in archive.namelist() if entry.endswith(".npy")]
+            if not names:
+                raise BadFile(
+                    "it is a zip file with no .npy arrays; save a workbook as CSV, and tensors as .safetensors"
+                )
+            entry = archive.getinfo(_choose(name, names, path) + ".npy")
+            with archive.open(entry) as stream:
+                return read_npy(stream, entry.file_size, hint)
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError) as error:
+        raise BadFile(f"the archive is truncated or damaged ({error})") from None
+
+
+def read_safetensors(path: Path, name: str | None) -> Array:
+    """The library checks the file. The bytes are read here, because its NumPy reader lacks fp8."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            name = _choose(name, file.keys(), path)
+    except safetensors.SafetensorError as error:
+        raise BadFile(f"it is truncated, or its header does not match its contents ({error})") from None
+    with path.open("rb") as stream:
+        entry = json.loads(_take(stream, int.from_bytes(_take(stream, 8), "little")))[name]
+        first, last = entry["data_offsets"]
+        stream.seek(first, os.SEEK_CUR)
+        return _array(stream, last - first, _safetensors_type(entry["dtype"]), tuple(entry["shape"]), "C")
+
+
+def _choose(name: str | None, names: Collection[str], path: Path) -> str:
+    if name is not None and name in names:
+        return name
+    if not names:
+        raise BadFile("it holds no arrays")
+    if name is None and len(names) == 1:
+        return next(iter(names))
+    some = sorted(names)[:8]
+    held = listed([*some, f"{len(names) - 8} more"] if len(names) > 8 else some, "and")
+    if name is None:
+        raise BadFile(f"it holds {held}; name one, as in {path}:{some[0]}")
+    raise BadFile(f"it has no array {name!r}{suggestion(name, names)}; it holds {held}")
+
+
+def _npy_type(descr: object, hint: Format | None) -> np.dtype[Any]:
+    """NumPy saves ml_dtypes' bfloat16 as V2, its e5m2 as f1, and every other 8-bit type as V1."""
+    if isinstance(descr, str) and re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248]|f16)", descr):
+        return np.dtype(descr)
+    if descr in ("<V2", "|V2", ">V2"):
+        return BF16.dtype.newbyteorder(">" if descr == ">V2" else "<")
+    if descr in ("<f1", "|f1"):
+        return E5M2.dtype
+    if descr in ("<V1", "|V1"):
+        if hint and hint.word.itemsize == 1:
+            return hint.dtype
+        raise BadFile("it holds 8-bit values, and .npy does not say of which format; name it, as in --dtype e4m3")
+    if descr == "|O":
+        raise BadFile("it holds pickled Python objects, which are never read")
+    raise BadFile(f"it holds {str(descr)[:60]}, not real numbers")
+
+
+def _safetensors_type(name: str) -> np.dtype[Any]:
+    if name in _SAFETENSORS_FORMATS:
+        return _SAFETENSORS_FORMATS[name].dtype
+    if plain := re.fullmatch(r"([FIU])(8|16|32|64)", name):
+        return np.dtype(f"<{plain[1].lower()}{int(plain[2]) // 8}")
+    if name == "BOOL":
+        return np.dtype(bool)
+    raise BadFile(f"it holds {name}, which is not a known type of real numbers")
+
+
+def _array(stream: IO[bytes], available: int, dtype: np.dtype[Any], shape: object, order: Any) -> Array:
+    if not isinstance(shape, tuple) or not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
+        raise BadFile("its header has no valid shape")
+    if len(shape) > _MAX_DIMENSIONS:
+        raise BadFile(f"it has {len(shape)} dimensions, and the limit is {_MAX_DIMENSIONS}")
+    size = math.prod(shape) * dtype.itemsize
+    if size > available:
+        raise BadFile(f"it is truncated: its header claims {size:,} bytes, for shape {shape}, but {available:,} follow")
+    if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise BadFile(f"its header claims {size:,} bytes, which is more than this machine's memory")
+    data = _take(stream, size)
+    try:
+        return np.frombuffer(data, dtype).reshape(shape, order=order)
+    except ValueError:
+        raise BadFile(f"its shape {shape} is larger than any array can be") from None
+
+
+def _take(stream: IO[bytes], size: int) -> bytearray:
+    """Memory grows only as bytes arrive, since an archive can misstate a member's size."""
+    data = bytearray()
+    while len(data) < size:
+        piece = stream.read(min(size - len(data), 1 << 24))
+        if not piece:
+            raise BadFile("it is truncated")
+        data += piece
+    return data

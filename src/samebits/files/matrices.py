@@ -1,0 +1,113 @@
+"""Reading a matrix from any supported file, and writing one."""
+
+import io
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from samebits.errors import BadFile, listed
+from samebits.files import binary, text
+from samebits.files.atomic import replacing
+from samebits.formats.arrays import Array, to_numpy
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP32, FP64, Format
+
+Note = Callable[[str], None]
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
+_SUFFIXES = (".npy", ".npz", ".safetensors", *_DELIMITERS)
+_NOT_READ = {
+    b"MATLAB ": "it is a MATLAB .mat file; save the matrix with writematrix",
+    b"\x89HDF": "it is an HDF5 file; save the matrix as .npy",
+    b"\xd0\xcf\x11\xe0": "it is an Excel workbook; save the sheet as CSV",
+    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
+    b"version https://git-lfs": "it is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+    b"%%MatrixMarket": "it is a Matrix Market file; save the matrix as .npy",
+    b"\x80": "it is a pickle, which is never read; save the array as .npy or .safetensors",
+}
+
+
+def locate(spec: str) -> tuple[Path, str | None]:
+    """The file and the array's name in `file` or `file:name`. Either may hold colons."""
+    for end in (len(spec), *(i for i, letter in enumerate(spec) if letter == ":")):
+        if os.path.exists(spec[:end]):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            return Path(spec[:end]), spec[end + 1 :] or None
+    raise BadFile(f"{spec}: no such file")
+
+
+def read_matrix(spec: str, hint: Format | None = None, note: Note = lambda _: None) -> Array:
+    """The array that `file` or `file:name` means. The kind of file is told from its first bytes."""
+    path, name = locate(spec)
+    try:
+        return to_numpy(_read(path, name, hint, lambda remark: note(f"{path}: {remark}")), spec)
+    except BadFile as error:
+        raise BadFile(f"{path}: {error}") from None
+    except OSError as error:
+        raise BadFile(f"{path}: {error.strerror or error}") from None
+
+
+def _read(path: Path, name: str | None, hint: Format | None, note: Note) -> Array:
+    with path.open("rb") as stream:
+        status, start, suffix = os.fstat(stream.fileno()), stream.read(32), path.suffix.lower()
+        if not start:
+            raise BadFile("the file is empty")
+        if start[8:9] == b"{" and start[5:8] == b"\0\0\0":
+            return binary.read_safetensors(path, name)
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
+            return binary.read_npz(path, name, hint)
+        if suffix == ".safetensors" and not start.startswith((binary.NPY_MAGIC, b"version")):
+            return binary.read_safetensors(path, name)
+        for magic, reason in _NOT_READ.items():
+            if start.startswith(magic):
+                raise BadFile(reason)
+        is_npy = start.startswith(binary.NPY_MAGIC)
+        if not is_npy and suffix in (".npy", ".npz"):
+            raise BadFile(f"it is truncated, or is not a {suffix} file")
+        if name is not None:
+            raise BadFile(f"it holds one array with no name, so leave out ':{name}'")
+        if is_npy and stat.S_ISREG(status.st_mode):
+            stream.seek(0)
+            return binary.read_npy(stream, status.st_size, hint)
+        if status.st_size > text.MAX_BYTES or len(data := start + stream.read(text.MAX_BYTES)) > text.MAX_BYTES:
+            raise BadFile(f"text and pipes are read up to {text.MAX_BYTES >> 20} MiB; save it as a .npy file")
+        return binary.read_npy(io.BytesIO(data), len(data), hint) if is_npy else text.read_text(data, note)
+
+
+def check_destination(path: Path, ndim: int) -> None:
+    """Refuses now what `write_matrix` would refuse after the work is done."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise BadFile(f"cannot write {path}: its name must end in {listed(_SUFFIXES)}")
+    if path.suffix.lower() in _DELIMITERS and ndim > 2:
+        raise BadFile(f"cannot write {path}: text holds one matrix, and this is a batch; use .npy or .safetensors")
+    try:
+        if not path.parent.is_dir():
+            raise BadFile(f"cannot write {path}: there is no folder {path.parent}")
+        if path.exists() and not path.is_file():
+            raise BadFile(f"cannot write {path}: it is not an ordinary file")
+    except OSError as error:
+        raise BadFile(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_matrix(path: Path, matrix: Array, note: Note = lambda _: None) -> None:
+    """Writes every value exactly, in the kind of file that the suffix names. An archive calls it `d`."""
+    check_destination(path, matrix.ndim)
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".npz") and matrix.dtype.type.__module__ != "numpy":
+        note(
+            f"{path}: NumPy's files have no {matrix.dtype.name}, so float32 holds the same values; .safetensors has it"
+        )
+        matrix = round_to(matrix, FP32)
+    with replacing(path) as stream:
+        if suffix == ".npy":
+            np.save(stream, matrix, allow_pickle=False)
+        elif suffix == ".npz":
+            np.savez(stream, d=matrix)
+        elif suffix == ".safetensors":
+            stream.write(safetensors.numpy.save({"d": np.asarray(matrix, order="C")}))
+        else:
+            for row in np.atleast_2d(matrix):
+                stream.write(f"{_DELIMITERS[suffix].join(map(repr, round_to(row, FP64).tolist()))}\n".encode())

@@ -1,0 +1,59 @@
+"""How one GPU's result stands to the exact product and to another GPU's."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP64, Format, as_format
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Errors are taken over the outputs that are finite both here and in the exact product.
+
+    Attributes:
+        max_error: The largest absolute error.
+        relative_error: The error's Frobenius norm over the exact product's; None if only that is zero.
+        not_finite: Outputs that are Inf or NaN.
+        differing: Outputs whose bits differ from the other result's.
+        max_ulps: The most steps of the format between two such outputs, NaNs aside.
+        sha256: The result's hash.
+    """
+
+    max_error: float
+    relative_error: float | None
+    not_finite: int
+    differing: int
+    max_ulps: int
+    sha256: str
+
+
+def compare(result: Array, other: Array, exact: Array) -> Comparison:
+    format, values = as_format(result.dtype), round_to(result, FP64)
+    finite = np.isfinite(values) & np.isfinite(exact)
+    errors = values[finite] - exact[finite]
+    error, size = float(np.linalg.norm(errors)), float(np.linalg.norm(exact[finite]))
+    differing = result.view(format.word) != other.view(format.word)
+    numbers = differing & ~np.isnan(values) & ~np.isnan(round_to(other, FP64))
+    return Comparison(
+        max_error=float(np.abs(errors).max(initial=0)),
+        relative_error=error / size if size else None if error else 0.0,
+        not_finite=int(np.count_nonzero(~np.isfinite(values))),
+        differing=int(np.count_nonzero(differing)),
+        max_ulps=int(np.abs(_rank(result[numbers], format) - _rank(other[numbers], format)).max(initial=0)),
+        sha256=sha256(result),
+    )
+
+
+def sha256(x: Array) -> str:
+    """Of the array's bytes, row-major and little-endian."""
+    return hashlib.sha256(np.ascontiguousarray(x.view(f"u{x.itemsize}"), f"<u{x.itemsize}").ravel().data).hexdigest()
+
+
+def _rank(x: Array, format: Format) -> Array:
+    """Each value's place among the format's values, with both zeros at 0."""
+    codes = x.view(format.word).astype(np.int64)
+    return np.where(codes >= format.sign_bit, format.sign_bit - codes, codes)

@@ -1,0 +1,131 @@
+import hashlib
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import cli
+from tests.helpers import ALL_UNITS, assert_same_bits, bits, normal, seeded
+
+A, B = normal(seeded("a"), (6, 70), "fp16"), normal(seeded("b"), (70, 5), "fp16")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+    np.save("wide.npy", A.astype(np.float64))
+    np.savez("layer.npz", weight=B.T, bias=B[0])
+    np.savetxt("bias.txt", B[0].astype(np.float64))
+    Path("cut.npy").write_bytes(Path("a.npy").read_bytes()[:-9])
+
+    def run(line, status=0):
+        assert cli.run(shlex.split(line)) == status
+        out, run.err = capsys.readouterr()
+        return json.loads(out) if "--json" in line and status != 2 else out
+
+    return run
+
+
+def test_matmul_writes_the_librarys_result(run):
+    expected = sb.matmul(A, B, gpu="h100")
+    out = run("matmul a.npy b.npy --gpu h100 -o d.npy")
+    assert_same_bits(np.load("d.npy"), expected)
+    assert hashlib.sha256(expected.tobytes()).hexdigest() in out
+    assert "(recorded)" in out
+    assert run("matmul a.npy b.npy --gpu h100 --json")["values"] == expected.tolist()
+
+
+@pytest.mark.parametrize("bias", ["layer.npz:bias", "bias.txt"])
+def test_a_linear_layer(run, bias):
+    run(
+        f"matmul wide.npy layer.npz:weight --transpose-b --bias {bias} "
+        "--gpu a100 --dtype bf16 --out-dtype fp32 -o d.npy"
+    )
+    assert_same_bits(np.load("d.npy"), sb.matmul(A, B, bias=B[0], gpu="a100", dtype="bf16", out_dtype="fp32"))
+
+
+def test_matmul_with_a_chosen_instruction(run):
+    run("matmul a.npy b.npy --gpu h100 --instruction mma --k 8 --accumulator fp16 --engine baseline -o d.npy")
+    assert_same_bits(np.load("d.npy"), sb.mma(A, B, unit=sb.unit("h100", "fp16", k=8, accumulator="fp16")))
+
+
+def test_compare(run):
+    found = run("compare a.npy b.npy --gpu v100,a100 --gpu h100 --out-dtype fp32 --json")["gpus"]
+    results = [sb.matmul(A, B, gpu=gpu, out_dtype="fp32") for gpu in ("v100", "a100", "h100")]
+    exact = A.astype(np.float64) @ B.astype(np.float64)
+    for row, d in zip(found, results, strict=True):
+        assert row["sha256"] == hashlib.sha256(d.tobytes()).hexdigest()
+        assert row["differing"] == np.count_nonzero(d != results[0])
+        assert row["max_ulps"] == np.abs(bits(d).astype(int) - bits(results[0])).max()
+        assert row["max_error"] == np.abs(d - exact).max()
+    table = run("compare a.npy b.npy --gpu v100,h100 --out-dtype fp32 --check", status=1)
+    assert found[2]["sha256"][:16] in table
+    assert "described" in run("compare a.npy b.npy --gpu h100,b200 --check")
+
+
+@pytest.mark.parametrize("shapes", [((0, 3), (3, 2)), ((2, 0), (0, 2)), ((3,), (3,)), ((2, 2, 3), (3,))])
+@pytest.mark.parametrize("value", [0, 60000, np.nan])
+def test_odd_shapes_and_values_give_valid_json(run, shapes, value):
+    np.savez("x.npz", *(np.full(shape, value, np.float16) for shape in shapes))
+    digest = run("matmul x.npz:arr_0 x.npz:arr_1 --gpu h100 --json")["sha256"]
+    assert run("compare x.npz:arr_0 x.npz:arr_1 --gpu h100 --json")["gpus"][0]["sha256"] == digest
+    assert digest in run("matmul x.npz:arr_0 x.npz:arr_1 --gpu h100 -o d.safetensors")
+
+
+def test_trace(run):
+    word = bits(sb.matmul(A, B, gpu="a100", out_dtype="fp32"))[2, 3]
+    assert f"bits {word:#010x}" in run("trace a.npy b.npy --gpu a100 --row 2 --column 3")
+    assert run("trace bias.txt bias.txt --gpu a100 --dtype fp16 --c 1 --json")["bits"] == (
+        f"{bits(sb.mma(B[0], B[0], 1, unit=sb.unit('a100', 'fp16'))):#010x}"
+    )
+
+
+def test_units_and_show(run):
+    assert len(run("units --json")) == len(ALL_UNITS)
+    assert all(word in run("units") for word in ("v100", "tcgen05", "recorded", "published", "described"))
+    assert "v100" not in run("units h100")
+    assert all(words in run("show h100 --dtype bf16") for words in ("2^(E-25)", "toward zero", "Evidence: recorded"))
+    assert run("show b200 --dtype e4m3 --instruction mma --json")["arithmetic"]["kind"] == "widened"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("matmul a.npy a.npy --gpu h100 -o d.npy", "K does not match"),
+        ("matmul a.npy b.npy --gpu h10 -o d.npy", "did you mean h100"),
+        ("matmul a.npy b.npy --gpu v100 --dtype bf16 -o d.npy", "v100 has no unit for bf16"),
+        ("matmul wide.npy b.npy --gpu h100 -o d.npy", "--dtype fp16"),
+        ("matmul cut.npy b.npy --gpu h100 -o d.npy", "cut.npy: it is truncated"),
+        ("matmul 'no\nsuch[bold].npy' b.npy --gpu h100", "no\\nsuch[bold].npy: no such file"),
+        ("matmul . b.npy --gpu h100", "directory"),
+        ("matmul a.npy b.npy --gpu h100 -o d.xlsx", "must end in"),
+        ("matmul a.npy b.npy --gpu h100 -o nowhere/d.npy", "no folder"),
+        ("matmul a.npy layer.npz:weight --transpose-b --gpu h100 -o layer.npz", "one of the inputs"),
+        ("matmul a.npy b.npy --gpu h100 --bias bias.txt", "--dtype"),
+        ("matmul a.npy b.npy", "--gpu"),
+        ("compare a.npy b.npy --gpu ,", "at least one"),
+        ("compare a.npy b.npy --gpu h100,x100 --json", "unknown GPU 'x100'"),
+        ("trace a.npy b.npy --gpu h100 --row 6", "no row 6"),
+        ("show h100 --k x", "--k"),
+        ("multiply", "No such command"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_no_file(run, line, words):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert run(line, status=2) == ""
+    assert words in run.err.splitlines()[-1]
+    assert run.err.count("\n") == 1
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_as_a_program():
+    done = subprocess.run([sys.executable, "-m", "samebits", "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"samebits {sb.__version__}\n")
+    assert subprocess.run([sys.executable, "-m", "samebits", "show", "x"], capture_output=True).returncode == 2

@@ -1,0 +1,159 @@
+import contextlib
+import io
+import json
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import samebits as sb
+from samebits.errors import BadFile
+from samebits.files import text
+from samebits.files.matrices import read_matrix, write_matrix
+from samebits.formats.format import E4M3, FORMATS
+from tests.helpers import assert_same_bits, normal, seeded
+
+X = np.arange(6, dtype=np.float16).reshape(2, 3)
+
+
+def saved(save, *arrays, **named):
+    stream = io.BytesIO()
+    save(stream, *arrays, **named)
+    return stream.getvalue()
+
+
+def npy_claiming(shape, descr="<f2"):
+    return (
+        saved(np.lib.format.write_array_header_1_0, {"descr": descr, "fortran_order": False, "shape": shape}) + b"1234"
+    )
+
+
+def zipped(name, data):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(name, data)
+    return stream.getvalue()
+
+
+def safetensors_claiming(count):
+    header = json.dumps({"x": {"dtype": "F16", "shape": [count], "data_offsets": [0, 2 * count]}}).encode()
+    return len(header).to_bytes(8, "little") + header + b"1234"
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_every_format_as_its_users_save_it(tmp_path, format):
+    x = normal(seeded(), (3, 5), format)
+    np.save(tmp_path / "c.npy", x)
+    np.save(tmp_path / "f.npy", np.asfortranarray(x))
+    np.savez_compressed(tmp_path / "x.npz", x=x, other=X)
+    safetensors.numpy.save_file({"layer:0.weight": x, "other": X}, tmp_path / "x.safetensors")
+    for spec in ("c.npy", "f.npy", "x.npz:x", "x.safetensors:layer:0.weight"):
+        assert_same_bits(read_matrix(f"{tmp_path}/{spec}", format), x, spec)
+
+
+def test_byte_order_odd_names_and_wrong_suffixes(tmp_path):
+    for name, data in [
+        ("a:b.npy", saved(np.save, X.astype(">f2"))),
+        ("X.DAT", saved(np.savez, X)),
+        ("x.bin", safetensors.numpy.save({"x": X})),
+    ]:
+        (tmp_path / name).write_bytes(data)
+        assert_same_bits(read_matrix(str(tmp_path / name)), X)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".csv", ".tsv", ".TXT"])
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "e4m3"])
+def test_what_is_written_reads_back_exactly(tmp_path, suffix, dtype):
+    x = sb.cast([[1 / 3, -0.0, np.inf], [np.nan, 1e-7, 1e-40]], dtype)
+    write_matrix(tmp_path / f"d{suffix}", x)
+    assert_same_bits(sb.cast(read_matrix(str(tmp_path / f"d{suffix}")), dtype), x)
+    assert [path.name for path in tmp_path.iterdir()] == [f"d{suffix}"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "data", "words"),
+    [
+        ("x.npy", b"", "empty"),
+        ("x.npy", saved(np.save, X)[:-1], "truncated: its header claims 12 bytes"),
+        ("x.npy", saved(np.save, X)[:40], "truncated"),
+        ("x.npy", npy_claiming((10**6, 10**6)), "claims 2,000,000,000,000 bytes"),
+        ("x.npy", npy_claiming((-1, 2)), "no valid shape"),
+        ("x.npy", npy_claiming((0, 2**62, 2**62)), "larger than any array"),
+        ("x.npy", b"\x93NUMPY\2\0\xff\xff\xff\xff", "header claims 4,294,967,295 bytes"),
+        ("x.npy", saved(np.save, np.array([{}])), "pickled"),
+        ("x.npy", saved(np.save, np.array([1j])), "not real numbers"),
+        ("x.npy", saved(np.save, X.astype(E4M3.dtype)), "--dtype e4m3"),
+        ("x.npy", pickle.dumps(X), "pickle, which is never read"),
+        ("x.npy:a", saved(np.save, X), "leave out ':a'"),
+        ("x.npz", saved(np.savez, a=X)[:-30], "truncated"),
+        ("x.npz", zipped("a.npy", npy_claiming((10**6, 10**6))), "claims 2,000,000,000,000 bytes"),
+        ("x.npz", saved(np.savez, a=X, b=X), "holds a and b; name one"),
+        ("x.npz:weigth", saved(np.savez, weight=X), "did you mean weight"),
+        ("x.pt", zipped("x/data.pkl", pickle.dumps(X)), "tensors as .safetensors"),
+        ("x.safetensors", safetensors.numpy.save({"x": X})[:-1], "truncated"),
+        ("x.safetensors", safetensors_claiming(10**12), "header does not match"),
+        ("x.safetensors", (2**50).to_bytes(8, "little") + b"{}", "header does not match"),
+        ("x.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("x.mat", b"MATLAB 5.0 MAT-file", "writematrix"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_bad_files(tmp_path, spec, data, words):
+    (tmp_path / spec.split(":")[0]).write_bytes(data)
+    with pytest.raises(BadFile, match=words):
+        read_matrix(f"{tmp_path}/{spec}")
+
+
+def test_text_past_the_limit(tmp_path):
+    with (tmp_path / "x.csv").open("wb") as stream:
+        stream.truncate(text.MAX_BYTES + 1)
+    with pytest.raises(BadFile, match="up to 256 MiB"):
+        read_matrix(str(tmp_path / "x.csv"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("x.npy", saved(np.save, X)),
+        ("x.npz", saved(np.savez_compressed, X)),
+        ("x.safetensors", safetensors.numpy.save({"x": X})),
+        ("x.csv", b'sep=;\n"";"a";"b"\n"1";1,5;2\n"2";3;4\n'),
+        ("x.txt", b"A = [1 2; 3 4];\n"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_damage_never_gives_another_kind_of_error(tmp_path, name, data):
+    rng, path = seeded(name), tmp_path / name
+    damaged = [data[:end] for end in range(len(data))]
+    for at in rng.integers(len(data), size=1500):
+        damaged.append(data[:at] + bytes([rng.choice([*b'\0\n",;[]\\9 ', rng.integers(256)])]) + data[at + 1 :])
+    for each in damaged:
+        path.write_bytes(each)
+        with contextlib.suppress(BadFile):
+            assert read_matrix(str(path)).size < len(data)
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch, failure):
+    path = tmp_path / "d.npy"
+    path.write_bytes(b"old")
+
+    def fail(descriptor):
+        raise failure
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((BadFile, KeyboardInterrupt)):
+        write_matrix(path, X)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+def test_writing_keeps_a_link_and_the_mode(tmp_path):
+    real, link = tmp_path / "real.npy", tmp_path / "link.npy"
+    real.touch(0o600)
+    link.symlink_to(real)
+    write_matrix(link, X)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert_same_bits(np.load(real), X)
