@@ -13,7 +13,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # These come after the user's CXXFLAGS, so that nothing there can change a bit.
 set(exact -fno-fast-math -ffp-contract=off -frounding-math -Wall -Wextra)
 
-add_library(engine STATIC csrc/job.cpp csrc/worker.cpp)
+add_library(engine STATIC csrc/job.cpp csrc/worker.cpp csrc/float64.cpp)
 target_compile_options(engine PRIVATE ${exact})
 
 function(add_kernel_build name)
@@ -30,7 +30,7 @@ check_cxx_symbol_exists(__aarch64__ "" TARGET_AARCH64)
 
 add_kernel_build(baseline)
 if(TARGET_X86_64)
-  add_kernel_build(avx2 -mavx2 -mf16c)
+  add_kernel_build(avx2 -mavx2 -mf16c -mfma)
   add_kernel_build(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 elseif(TARGET_AARCH64)
   add_kernel_build(neon)
@@ -41,6 +41,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core csrc/module.cpp)
   target_link_libraries(_core PRIVATE engine)
+  install(DIRECTORY csrc/arithmetic csrc/cuda DESTINATION samebits/compiled)  # compiled at run time by NVRTC
   install(TARGETS _core LIBRARY DESTINATION samebits/compiled)
 else()
   # The engine without Python, for tests under emulators and sanitizers.

@@ -6,6 +6,7 @@ The contenders of each table take turns, and each figure is the median of its ro
 """
 
 import argparse
+import functools
 import resource
 import statistics
 import subprocess
@@ -92,17 +93,33 @@ def headline(options):
 
 
 def units(options):
-    """Every distinct unit on one thread, as a multiple of NumPy's time."""
+    """Every unit on one thread, as a multiple of NumPy's time: the range in each family, and its slowest."""
     n, blas = options.size, numpy_call(options.size)
-    operands = {name: normal((n, n), name) for name in ("fp16", "bf16", "tf32", "e4m3", "e5m2")}
-    ratios = {}
-    for unit in dict.fromkeys(unit for each in architectures() for unit in each.units):
-        a, b = operands[unit.a.name], operands[unit.b.name]
+
+    @functools.cache
+    def operand(format, axis):
+        x = rng.standard_normal((n, n), np.float32)
+        return sb.quantize(x, format, axis=axis) if format.scale else (sb.cast(x, format), None)
+
+    @functools.cache
+    def ratio(unit):
+        (a, scale_a), (b, scale_b) = operand(unit.a, -1), operand(unit.b, -2)
+        call = partial(sb.mma, a, b, unit=unit, scale_a=scale_a, scale_b=scale_b, engine=options.engine, threads=1)
+        t = race({"blas": blas, "unit": call}, 3)
+        return t["unit"] / t["blas"]
+
+    for each in architectures():
+        if options.only and each.name not in options.only:
+            continue
+        groups = {}
+        for unit in each.units:
+            groups.setdefault(
+                (unit.instruction, unit.arithmetic.kind, bool(unit.a.scale), unit.accumulator), []
+            ).append(unit)
         with threadpool_limits(1):
-            t = race({"numpy": blas, "unit": partial(sb.mma, a, b, unit=unit, engine=options.engine, threads=1)}, 2)
-        ratios[unit.name] = t["unit"] / t["numpy"]
-    for name in sorted(ratios, key=ratios.get):
-        print(f"  {ratios[name]:5.1f}x  {name}")
+            for group in groups.values():
+                slowest = max(group, key=ratio)
+                print(f"  {min(map(ratio, group)):5.1f}x to {ratio(slowest):5.1f}x  {slowest.name}", flush=True)
 
 
 def shapes(options):
@@ -157,6 +174,7 @@ def main():
     parser.add_argument("--engine", default=BUILDS[0], choices=BUILDS)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="for the headline")
     parser.add_argument("--size", type=int, default=2048, help="for the units")
+    parser.add_argument("--only", nargs="+", metavar="ARCHITECTURE", help="for the units")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peak", type=int, nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()

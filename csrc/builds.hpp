@@ -18,7 +18,7 @@ inline std::vector<const Kernels*> usable_builds() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     builds.push_back(&avx512);
-  if (__builtin_cpu_supports("avx2")) builds.push_back(&avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(&avx2);
 #elif defined(__aarch64__)
   builds.push_back(&neon);
 #endif

@@ -7,7 +7,7 @@
 #include <cfenv>
 #endif
 
-#include "types.hpp"
+#include "arithmetic/types.hpp"
 
 namespace samebits {
 namespace {  // each kernel build keeps its own copy
@@ -25,6 +25,13 @@ class FpState {
   }
   ~FpState() { write(saved_); }
 
+  // Whether any result stored since this state was set had to be rounded.
+  bool inexact() const {
+    unsigned csr;
+    asm volatile("stmxcsr %0" : "=m"(csr) : : "memory");
+    return csr & 0x20;
+  }
+
  private:
   static void write(unsigned csr) { asm volatile("ldmxcsr %0" : : "m"(csr) : "memory"); }
   unsigned saved_;
@@ -33,9 +40,15 @@ class FpState {
   explicit FpState(Rounding rounding = Rounding::nearest_even) {
     constexpr uint64_t modes[] = {0, 0, 3, 1, 2};
     asm volatile("mrs %0, fpcr\n mrs %1, fpsr" : "=r"(control_), "=r"(status_) : : "memory");
-    asm volatile("msr fpcr, %0" : : "r"(modes[int(rounding)] << 22) : "memory");
+    asm volatile("msr fpcr, %0\n msr fpsr, xzr" : : "r"(modes[int(rounding)] << 22) : "memory");
   }
   ~FpState() { asm volatile("msr fpcr, %0\n msr fpsr, %1" : : "r"(control_), "r"(status_) : "memory"); }
+
+  bool inexact() const {
+    uint64_t status;
+    asm volatile("mrs %0, fpsr" : "=r"(status) : : "memory");
+    return status & 0x10;
+  }
 
  private:
   uint64_t control_, status_;
@@ -48,6 +61,8 @@ class FpState {
     std::fesetround(modes[int(rounding)]);
   }
   ~FpState() { std::fesetenv(&saved_); }
+
+  bool inexact() const { return std::fetestexcept(FE_INEXACT); }
 
  private:
   std::fenv_t saved_;

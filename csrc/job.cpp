@@ -25,9 +25,11 @@ Product oriented(Product p, int width) {
   if (cost(p.n, p.m) >= 0.9 * cost(p.m, p.n)) return p;
   std::swap(p.m, p.n);
   std::swap(p.a, p.b);
+  std::swap(p.a_scales, p.b_scales);
   std::swap(p.unit.a, p.unit.b);
-  for (Operand* x : {&p.a, &p.b, &p.d, p.c ? &*p.c : nullptr, p.bias ? &*p.bias : nullptr})
-    if (x) x->first = x->first.transposed();
+  for (Operand* x : {&p.a, &p.b, &p.d}) x->first = x->first.transposed();
+  for (auto* x : {&p.c, &p.bias, &p.a_scales, &p.b_scales})
+    if (*x) (*x)->first = (*x)->first.transposed();
   return p;
 }
 
@@ -46,7 +48,7 @@ Tiling tile(const Product& p, int width, int threads) {
   const int64_t batch = batch_size(p);
   const Limits most = limits(p, width);
   const int depth = int(round_up(std::clamp<int64_t>(p.k, 1, most.depth), p.unit.k));
-  if (p.m * p.n <= max_paired_outputs && batch >= 4)
+  if (p.m * p.n <= max_paired_outputs && batch >= 4 && !p.a_scales && !p.is_float64())
     return {true, 1, width, depth, 1, 1, divide_up(batch * p.m * p.n, width)};
 
   int64_t down = divide_up(p.m, most.rows), across = divide_up(p.n, most.columns);
@@ -64,6 +66,20 @@ Tiling tile(const Product& p, int width, int threads) {
 
 }  // namespace
 
+Matrix Product::item(const Operand& x, int64_t index) const {
+  Matrix matrix = x.first;
+  for (size_t axis = batch.size(); axis-- > 1; index /= batch[axis]) matrix.data += index % batch[axis] * x.batch_strides[axis];
+  if (!batch.empty()) matrix.data += index * x.batch_strides[0];
+  return matrix;
+}
+
+Patch::Patch(const Product& p, const Tiling& tiling, int64_t task)
+    : index(task / (tiling.row_tasks * tiling.column_tasks)),
+      top(task / tiling.column_tasks % tiling.row_tasks * tiling.rows),
+      left(task % tiling.column_tasks * tiling.columns),
+      rows(part(p.m, top, tiling.rows)),
+      columns(part(p.n, left, tiling.columns)) {}
+
 Job::Job(Product product, const Kernels& kernels, int threads)
     : product_(oriented(std::move(product), kernels.width)),
       kernels_(kernels),
@@ -71,8 +87,11 @@ Job::Job(Product product, const Kernels& kernels, int threads)
 
 void Job::work() {
   const FpState state;
-  Worker worker(product_, batch_size(product_), tiling_, kernels_, cancelled_);
-  for (int64_t task; !cancelled_ && (task = next_++) < tiling_.tasks;) worker.run(task);
+  const auto take_tasks = [this](auto&& worker) {
+    for (int64_t task; !cancelled_ && (task = next_++) < tiling_.tasks;) worker.run(task);
+  };
+  if (product_.is_float64()) take_tasks(Float64Worker(product_, tiling_, kernels_, cancelled_));
+  else take_tasks(Worker(product_, batch_size(product_), tiling_, kernels_, cancelled_));
 }
 
 }  // namespace samebits

@@ -19,11 +19,15 @@ struct Operand {
 // d = round(chain(c, a, b) + bias). Every operand has the whole batch's shape, and none is empty but K.
 struct Product {
   Unit unit;
+  std::vector<int> order;  // which product of an instruction each place takes; empty if ascending
   std::vector<int64_t> batch;
   int64_t m, n, k;
   Operand a, b, d;
-  std::optional<Operand> c, bias;
+  std::optional<Operand> c, bias, a_scales, b_scales;
   bool saturate;
+
+  bool is_float64() const { return unit.accumulator.fraction_bits == 52; }
+  Matrix item(const Operand&, int64_t index) const;
 };
 
 // A task owns its outputs over the whole of K, so tasks share nothing and the bits cannot depend on
@@ -32,6 +36,13 @@ struct Tiling {
   bool pairs;  // lanes run across the batch, for matrices too small to fill a panel
   int rows, columns, depth;
   int64_t row_tasks, column_tasks, tasks;
+};
+
+// A task's outputs: a rectangle of one matrix of the batch.
+struct Patch {
+  Patch(const Product&, const Tiling&, int64_t task);
+  int64_t index, top, left;
+  int rows, columns;
 };
 
 class Job {

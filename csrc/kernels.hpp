@@ -4,8 +4,8 @@
 // are multiples of `max_lanes`.
 #pragma once
 
+#include "arithmetic/types.hpp"
 #include "matrix.hpp"
-#include "types.hpp"
 
 namespace samebits {
 
@@ -26,7 +26,8 @@ struct Tile {
   int a_pitch;
   const uint32_t *b, *b_exponents;
   Survey a_survey, b_survey;
-  double* scratch;  // 4 * block * width
+  double* scratch;                      // (5 * block + 1) * width
+  const uint32_t *a_scales, *b_scales;  // laid out as a and b are, one for each block of scales
 };
 
 struct Kernels {
@@ -41,6 +42,8 @@ struct Kernels {
   void (*encode32)(const Format&, Rounding, bool saturate, uint32_t* words, int count);
   void (*encode64)(const Format&, Rounding, bool saturate, uint64_t* words, int count);
 
+  void (*flush)(const Unit&, const Format&, uint32_t* words, int count);
+
   // Write the exponents that the fast path reads: a word for each value of A, a byte for each of B.
   Survey (*survey_a)(const Unit&, const uint32_t* a, uint32_t* exponents, int count);
   Survey (*survey_b)(const Unit&, const uint32_t* b, uint32_t* exponents, int depth, int columns);
@@ -50,8 +53,11 @@ struct Kernels {
   void (*chain)(const Unit&, const Tile&);
   void (*chain_pairs)(const Unit&, const Tile&);
 
-  // c += x, to nearest even in the format, which is float32 or has at most 11 significant bits.
-  void (*add)(const Format&, uint32_t* c, const uint32_t* x, int count);
+  // c += x, to nearest even in the format, which is float32 or fp16.
+  void (*add)(const Format&, uint32_t nan, uint32_t* c, const uint32_t* x, int count);
+
+  // c = fma(a[k], b[k], c) for k ascending. a is rows by depth; b and c are `width` wide.
+  void (*chain_float64)(double* c, int rows, int depth, const double* a, const double* b);
 };
 
 }  // namespace samebits

@@ -17,58 +17,70 @@ namespace samebits {
 namespace {
 
 using Codes = nb::ndarray<nb::ro, nb::device::cpu>;
-using Coded = std::pair<Codes, Format>;
+using Numbers = std::vector<int64_t>;
+using Coded = std::pair<Codes, Numbers>;
+using Optional = std::optional<Coded>;
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
+}
+
+Format format(const Numbers& fields) {
+  require(fields.size() == format_fields, "not a format");
+  return read_format(fields.data());
 }
 
 Operand operand(const Coded& coded, const Product& p, int64_t rows, int64_t columns) {
   const Codes& x = coded.first;
   const size_t axes = p.batch.size();
   const int size = int(x.itemsize());
-  require(size <= 4 && x.ndim() == axes + 2 && std::equal(p.batch.begin(), p.batch.end(), x.shape_ptr()) &&
+  require(size <= 8 && x.ndim() == axes + 2 && std::equal(p.batch.begin(), p.batch.end(), x.shape_ptr()) &&
               x.shape_ptr()[axes] == rows && x.shape_ptr()[axes + 1] == columns,
           "the operands do not fit together");
   Operand result{{static_cast<char*>(const_cast<void*>(x.data())), x.stride(axes) * size, x.stride(axes + 1) * size, size},
                  {},
-                 coded.second};
+                 format(coded.second)};
   for (size_t axis = 0; axis < axes; ++axis) result.batch_strides.push_back(x.stride(axis) * size);
   return result;
 }
 
-Product product(const Unit& unit, const Coded& a, const Coded& b, const std::optional<Coded>& c,
-                const std::optional<Coded>& bias, const Coded& d, bool saturate) {
+Product product(const Numbers& unit, const std::vector<int>& order, const Coded& a, const Coded& b, const Optional& c,
+                const Optional& bias, const Optional& a_scales, const Optional& b_scales, const Coded& d, bool saturate) {
   const size_t ndim = d.first.ndim();
+  require(unit.size() == unit_fields, "not a unit");
   require(ndim >= 2 && a.first.ndim() == ndim && d.first.size() > 0, "the result must be matrices, and not empty");
   const int64_t* shape = d.first.shape_ptr();
-  Product p{unit, {shape, shape + ndim - 2}, shape[ndim - 2], shape[ndim - 1], a.first.shape_ptr()[ndim - 1],
-            {}, {}, {}, {}, {}, saturate};
+  Product p{read_unit(unit.data()), order, {shape, shape + ndim - 2}, shape[ndim - 2], shape[ndim - 1],
+            a.first.shape_ptr()[ndim - 1], {}, {}, {}, {}, {}, {}, {}, saturate};
   p.a = operand(a, p, p.m, p.k);
   p.b = operand(b, p, p.k, p.n);
   p.d = operand(d, p, p.m, p.n);
   if (c) p.c = operand(*c, p, p.m, p.n);
   if (bias) p.bias = operand(*bias, p, p.m, p.n);
+  if (const int block = p.unit.scale_block) {
+    p.a_scales = operand(a_scales.value(), p, p.m, (p.k + block - 1) / block);
+    p.b_scales = operand(b_scales.value(), p, (p.k + block - 1) / block, p.n);
+  }
   return p;
 }
 
 // A job that keeps its arrays alive.
 struct BoundJob : Job {
-  BoundJob(const Unit& unit, Coded a, Coded b, std::optional<Coded> c, std::optional<Coded> bias, Coded d,
-           bool saturate, const std::string& build, int threads)
-      : Job(product(unit, a, b, c, bias, d, saturate), build_named(build), std::max(threads, 1)),
-        arrays{a, b, c, bias, d} {}
-  std::optional<Coded> arrays[5];
+  BoundJob(const Numbers& unit, const std::vector<int>& order, Coded a, Coded b, Optional c, Optional bias,
+           Optional a_scales, Optional b_scales, Coded d, bool saturate, const std::string& build, int threads)
+      : Job(product(unit, order, a, b, c, bias, a_scales, b_scales, d, saturate), build_named(build), std::max(threads, 1)),
+        arrays{a, b, c, bias, a_scales, b_scales, d} {}
+  Optional arrays[7];
 };
 
 template <class Word>
-void round_words(nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu> words, const Format& format,
-                 Rounding rounding, bool saturate, const std::string& build) {
+void round_words(nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu> words, const Numbers& to,
+                 int rounding, bool saturate, const std::string& build) {
   require(words.size() % max_lanes == 0 && words.size() <= INT32_MAX, "the words must be whole vectors");
   const Kernels& kernels = build_named(build);
   const nb::gil_scoped_release released;
-  if constexpr (sizeof(Word) == 4) kernels.encode32(format, rounding, saturate, words.data(), int(words.size()));
-  else kernels.encode64(format, rounding, saturate, words.data(), int(words.size()));
+  if constexpr (sizeof(Word) == 4) kernels.encode32(format(to), Rounding(rounding), saturate, words.data(), int(words.size()));
+  else kernels.encode64(format(to), Rounding(rounding), saturate, words.data(), int(words.size()));
 }
 
 }  // namespace
@@ -78,22 +90,11 @@ NB_MODULE(_core, m) {
   using namespace samebits;
   nb::set_leak_warnings(false);  // daemon threads and caches may hold objects at exit
 
-  nb::enum_<Rounding>(m, "Rounding")
-      .value("nearest_even", Rounding::nearest_even)
-      .value("nearest_away", Rounding::nearest_away)
-      .value("toward_zero", Rounding::toward_zero)
-      .value("up", Rounding::up)
-      .value("down", Rounding::down);
-  nb::enum_<Specials>(m, "Specials").value("ieee", Specials::ieee).value("fn", Specials::fn).value("fnuz", Specials::fnuz);
-
-  nb::class_<Format>(m, "Format").def(nb::init<int, int, int, int, Specials, int64_t>());
-  nb::class_<AlignedSum>(m, "AlignedSum").def(nb::init<int, int, int, int, Rounding>());
-  nb::class_<Unit>(m, "Unit").def(nb::init<AlignedSum, Format, Format, Format, int, int>());
-
   nb::class_<BoundJob>(m, "Job")
-      .def(nb::init<const Unit&, Coded, Coded, std::optional<Coded>, std::optional<Coded>, Coded, bool,
-                    const std::string&, int>(),
-           "unit"_a, "a"_a, "b"_a, "c"_a.none(), "bias"_a.none(), "d"_a, "saturate"_a, "build"_a, "threads"_a)
+      .def(nb::init<const Numbers&, const std::vector<int>&, Coded, Coded, Optional, Optional, Optional, Optional, Coded,
+                    bool, const std::string&, int>(),
+           "unit"_a, "order"_a, "a"_a, "b"_a, "c"_a.none(), "bias"_a.none(), "a_scales"_a.none(), "b_scales"_a.none(),
+           "d"_a, "saturate"_a, "build"_a, "threads"_a)
       .def_prop_ro("tasks", [](const BoundJob& job) { return job.tasks(); })
       .def("work", [](BoundJob& job) { job.work(); }, nb::call_guard<nb::gil_scoped_release>())
       .def("cancel", [](BoundJob& job) { job.cancel(); });

@@ -7,8 +7,6 @@ namespace {
 
 constexpr Format float32 = {8, 23, 127, 0, Specials::ieee, 0x7f7fffff};
 
-int part(int64_t total, int64_t first, int most) { return int(std::min<int64_t>(most, total - first)); }
-
 }  // namespace
 
 Worker::Worker(const Product& product, int64_t batch, const Tiling& tiling, const Kernels& kernels,
@@ -26,23 +24,10 @@ Worker::Worker(const Product& product, int64_t batch, const Tiling& tiling, cons
       b_exponents_(tiling.depth * width_ / 4),
       c_(tiling.rows * tiling.columns),
       spare_(std::max(tiling.rows, product.unit.k) * width_),
-      scratch_(4 * product.unit.sum.block * width_),
-      a_surveys_(divide_up(tiling.rows, tile_rows)) {
-  const Unit& unit = p_.unit;
-  if (!unit.run) return;
-  const int blocks = unit.k / unit.sum.block;
-  for (int block = 0; block < blocks; ++block)
-    for (int k = 0; k < unit.k; ++k)
-      if (k / unit.run % blocks == block) order_.push_back(k);
-}
-
-Matrix Worker::item(const Operand& x, int64_t index) const {
-  Matrix matrix = x.first;
-  for (size_t axis = p_.batch.size(); axis-- > 1; index /= p_.batch[axis])
-    matrix.data += index % p_.batch[axis] * x.batch_strides[axis];
-  if (!p_.batch.empty()) matrix.data += index * x.batch_strides[0];
-  return matrix;
-}
+      a_scales_(product.a_scales ? tiling.rows * a_pitch_ : 0),
+      b_scales_(product.b_scales ? tiling.depth * width_ : 0),
+      scratch_((5 * product.unit.block + 1) * width_),
+      a_surveys_(divide_up(tiling.rows, tile_rows)) {}
 
 // A corner of the matrix as float32, padded with zeros.
 void Worker::pack(const Operand& x, Matrix from, int rows, int columns, uint32_t* out, int padded_rows,
@@ -51,27 +36,28 @@ void Worker::pack(const Operand& x, Matrix from, int rows, int columns, uint32_t
   std::fill(out + rows * pitch, out + padded_rows * pitch, 0);
 }
 
-// Puts each instruction's operands in the order in which its blocks take them.
-void Worker::deal(uint32_t* values, int depth, int words_each) {
-  if (order_.empty()) return;
+// Flushes packed operands if the unit does, and puts each instruction's in the order that it takes them.
+void Worker::prepare(const Format& format, uint32_t* values, int depth, int words_each) {
+  if (p_.unit.flush_inputs) kernels_.flush(p_.unit, format, values, depth * words_each);
+  if (p_.order.empty()) return;
   const int k = p_.unit.k;
   for (uint32_t* at = values; at < values + depth * words_each; at += k * words_each) {
     std::copy_n(at, k * words_each, &spare_[0]);
-    if (words_each == 1) for (int i = 0; i < k; ++i) at[i] = spare_[order_[i]];
-    else for (int i = 0; i < k; ++i) std::copy_n(spare_ + order_[i] * words_each, words_each, at + i * words_each);
+    if (words_each == 1) for (int i = 0; i < k; ++i) at[i] = spare_[p_.order[i]];
+    else for (int i = 0; i < k; ++i) std::copy_n(spare_ + p_.order[i] * words_each, words_each, at + i * words_each);
   }
 }
 
 void Worker::advance(Tile tile) {
   const Unit& unit = p_.unit;
   const auto chain = tiling_.pairs ? kernels_.chain_pairs : kernels_.chain;
-  if (!unit.run) return chain(unit, tile);
+  if (!unit.late) return chain(unit, tile);
 
   uint32_t* const c = std::exchange(tile.c, spare_);
   for (int left = std::exchange(tile.depth, unit.k); left > 0; left -= unit.k) {
     std::fill_n(tile.c, tile.rows * width_, 0);
     chain(unit, tile);
-    kernels_.add(unit.accumulator, c, tile.c, tile.rows * width_);
+    kernels_.add(unit.accumulator, unit.nan, c, tile.c, tile.rows * width_);
     tile.b += unit.k * width_;
     tile.b_exponents += unit.k * width_ / 4;
     tile.a += tiling_.pairs ? unit.k * width_ : unit.k;
@@ -81,15 +67,14 @@ void Worker::advance(Tile tile) {
 
 // From accumulators to the result's codes. The bias, if there is one, is in `spare_`.
 void Worker::finish(uint32_t* c, int count) const {
-  if (p_.bias) kernels_.add(float32, c, spare_, count);
+  if (p_.bias) kernels_.add(float32, p_.unit.nan, c, spare_, count);
   if (p_.d.format.fraction_bits < 23) kernels_.encode32(p_.d.format, Rounding::nearest_even, p_.saturate, c, count);
 }
 
 void Worker::run_panels(int64_t task) {
-  const int64_t per_item = tiling_.row_tasks * tiling_.column_tasks, index = task / per_item;
-  const int64_t top = task % per_item / tiling_.column_tasks * tiling_.rows;
-  const int64_t left = task % tiling_.column_tasks * tiling_.columns;
-  const int rows = part(p_.m, top, tiling_.rows), columns = part(p_.n, left, tiling_.columns);
+  const Patch patch(p_, tiling_, task);
+  const int64_t index = patch.index, top = patch.top, left = patch.left;
+  const int rows = patch.rows, columns = patch.columns, scale_block = std::max(p_.unit.scale_block, 1);
   const auto pack_outputs = [&](const Operand& x, int j, uint32_t* out) {
     pack(x, item(x, index).from(top, left + j), rows, part(columns, j, width_), out, rows, width_);
   };
@@ -103,20 +88,25 @@ void Worker::run_panels(int64_t task) {
   for (int64_t k = 0; k < p_.k; k += tiling_.depth) {
     if (cancelled_) return;
     const int given = part(p_.k, k, tiling_.depth), depth = int(round_up(given, p_.unit.k));
+    const int scales = int(divide_up(given, scale_block));
+    if (p_.a_scales) pack(*p_.a_scales, item(*p_.a_scales, index).from(top, k / scale_block), rows, scales, a_scales_, rows, a_pitch_);
     for (int i = 0; i < rows; i += tile_rows) {
       const int count = part(rows, i, tile_rows), at = i * a_pitch_;
       pack(p_.a, a.from(top + i, k), count, given, a_ + at, count, a_pitch_);
-      for (int row = 0; row < count; ++row) deal(a_ + at + row * a_pitch_, depth, 1);
+      for (int row = 0; row < count; ++row) prepare(p_.unit.a, a_ + at + row * a_pitch_, depth, 1);
       a_surveys_[i / tile_rows] = kernels_.survey_a(p_.unit, a_ + at, a_exponents_ + at, count * a_pitch_);
     }
     for (int j = 0; j < columns; j += width_) {
       const int across = part(columns, j, width_);
       pack(p_.b, b.from(k, left + j), given, across, b_, depth, width_);
-      deal(b_, depth, width_);
+      prepare(p_.unit.b, b_, depth, width_);
+      if (p_.b_scales)
+        pack(*p_.b_scales, item(*p_.b_scales, index).from(k / scale_block, left + j), scales, across, b_scales_, depth / scale_block, width_);
       const Survey b_survey = kernels_.survey_b(p_.unit, b_, b_exponents_, depth, across);
       for (int i = 0; i < rows; i += tile_rows)
         advance({c_ + j * rows + i * width_, part(rows, i, tile_rows), across, depth, a_ + i * a_pitch_,
-                 a_exponents_ + i * a_pitch_, a_pitch_, b_, b_exponents_, a_surveys_[i / tile_rows], b_survey, scratch_});
+                 a_exponents_ + i * a_pitch_, a_pitch_, b_, b_exponents_, a_surveys_[i / tile_rows], b_survey, scratch_,
+                 p_.a_scales ? a_scales_ + i * a_pitch_ : nullptr, b_scales_});
     }
   }
 
@@ -155,9 +145,9 @@ void Worker::run_pairs(int64_t task) {
     const int given = part(p_.k, k, tiling_.depth), depth = int(round_up(given, p_.unit.k));
     pack_lanes(p_.a, [k](Matrix m, Output at) { return m.from(at.row, k).transposed(); }, given, depth, a_);
     pack_lanes(p_.b, [k](Matrix m, Output at) { return m.from(k, at.column); }, given, depth, b_);
-    deal(a_, depth, width_);
-    deal(b_, depth, width_);
-    advance({c_, 1, count, depth, a_, a_exponents_, 0, b_, b_exponents_, {}, {}, scratch_});
+    prepare(p_.unit.a, a_, depth, width_);
+    prepare(p_.unit.b, b_, depth, width_);
+    advance({c_, 1, count, depth, a_, a_exponents_, 0, b_, b_exponents_, {}, {}, scratch_, nullptr, nullptr});
   }
   if (p_.bias) pack_lanes(*p_.bias, own, 1, 1, spare_);
   finish(c_, width_);

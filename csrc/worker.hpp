@@ -13,6 +13,9 @@ constexpr int tile_rows = 16;  // rows that share a survey, and so a path
 constexpr int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
 constexpr int64_t round_up(int64_t x, int64_t y) { return divide_up(x, y) * y; }
 
+// How much of `total` is left from `first` on, up to `most`.
+constexpr int part(int64_t total, int64_t first, int most) { return int(std::min<int64_t>(most, total - first)); }
+
 template <class T> class Buffer {
  public:
   explicit Buffer(int64_t count) : data_(static_cast<T*>(::operator new(count * sizeof(T), alignment))) {}
@@ -33,9 +36,9 @@ class Worker {
  private:
   void run_panels(int64_t task);
   void run_pairs(int64_t task);
-  Matrix item(const Operand&, int64_t index) const;
+  Matrix item(const Operand& x, int64_t index) const { return p_.item(x, index); }
   void pack(const Operand&, Matrix, int rows, int columns, uint32_t* out, int padded_rows, int pitch) const;
-  void deal(uint32_t* values, int depth, int words_each);
+  void prepare(const Format&, uint32_t* values, int depth, int words_each);
   void advance(Tile);
   void finish(uint32_t* c, int count) const;
 
@@ -45,10 +48,23 @@ class Worker {
   const Kernels& kernels_;
   const std::atomic<bool>& cancelled_;
   const int width_, a_pitch_;
-  Buffer<uint32_t> a_, a_exponents_, b_, b_exponents_, c_, spare_;
+  Buffer<uint32_t> a_, a_exponents_, b_, b_exponents_, c_, spare_, a_scales_, b_scales_;
   Buffer<double> scratch_;
   std::vector<Survey> a_surveys_;
-  std::vector<int> order_;  // which product of an instruction each place in its blocks takes
+};
+
+// float64 operands do not fit a Worker's words, and their one unit, the FMA chain, needs none of its surveys.
+class Float64Worker {
+ public:
+  Float64Worker(const Product&, const Tiling&, const Kernels&, const std::atomic<bool>& cancelled);
+  void run(int64_t task);
+
+ private:
+  const Product& p_;
+  const Tiling& tiling_;
+  const Kernels& kernels_;
+  const std::atomic<bool>& cancelled_;
+  Buffer<double> a_, b_, c_;
 };
 
 }  // namespace samebits

@@ -1,6 +1,8 @@
 // One build of the kernels. SAMEBITS_BUILD names it, and the compiler's flags choose its vectors.
 #include "aligned_fast.hpp"
-#include "aligned_general.hpp"
+#include "general.hpp"
+#include "grouped_fast.hpp"
+#include "ieee_fast.hpp"
 #include "pack.hpp"
 
 #define QUOTE(name) #name
@@ -9,10 +11,22 @@
 namespace samebits {
 namespace {
 
-void chain(const Unit& unit, const Tile& tile) {
-  if (is_ordinary(unit, tile)) chain_fast(unit, tile);
-  else chain_general<false>(unit, tile);
+bool try_fast(const Unit& unit, const Tile& tile) {
+  switch (unit.kind) {
+    case Kind::aligned: return try_aligned(unit, tile);
+    case Kind::grouped: return try_grouped(unit, tile);
+    case Kind::complement: return try_complement(unit, tile);
+    case Kind::fused: return try_fma(unit, tile) || try_exact_sums(unit, tile);
+    case Kind::tree: return try_tree(unit, tile);
+  }
+  return false;
 }
+
+void chain(const Unit& unit, const Tile& tile) {
+  if (!try_fast(unit, tile)) chain_general(unit, tile, false);
+}
+
+void chain_pairs(const Unit& unit, const Tile& tile) { chain_general(unit, tile, true); }
 
 }  // namespace
 
@@ -20,14 +34,16 @@ extern const Kernels SAMEBITS_BUILD = {
     NAME(SAMEBITS_BUILD),
     width,
     pack,
-    decode,
-    encode<Ints, Words, 23, 127>,
-    encode<Longs, LongWords, 52, 1023>,
+    decode_words,
+    encode_words<Words>,
+    encode_words<LongWords>,
+    flush_words,
     survey_a,
     survey_b,
     chain,
-    chain_general<true>,
+    chain_pairs,
     add,
+    chain_float64,
 };
 
 }  // namespace samebits

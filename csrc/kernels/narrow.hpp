@@ -11,7 +11,8 @@ namespace {
 // power of two so large that the float32 sum has no finer bits. Finite values must be below 2^104.
 struct Narrowing {
   Narrowing(const Format& format, int bits)
-      : smallest_normal(splat(power_of_two(min_exponent(format)))), lift((23 - bits) << 23), limit(largest(format)) {}
+      : smallest_normal(splat(power_of_two(min_exponent(format)))), lift((23 - bits) << 23), limit(largest(format)),
+        is_half(format.exponent_bits == 5 && bits == 10) {}
 
   Floats operator()(Floats x) const {
     const Ints sign = Ints(x) & sign_bit;
@@ -20,21 +21,36 @@ struct Narrowing {
     return (Ints(rounded) & magnitude_bits) > limit ? Floats(sign | exponent_field) : rounded;
   }
 
+  // The same, when the mode is to nearest. A zero keeps the sign of x.
+  Floats to_nearest(Floats x) const {
+#if defined(SAMEBITS_HALVES)
+    if (is_half) return to_half(x);
+#endif
+    return Floats(Ints((*this)(x)) | (Ints(x) & sign_bit));
+  }
+
   Ints smallest_normal;
   uint32_t lift;
   int32_t limit;
+  bool is_half;
 };
+
+// The neighbour of an inexact x + error whose last bit is odd: rounding it again is then harmless.
+inline Floats round_to_odd(Floats x, Floats error) {
+  const Ints toward_zero = Ints(Words(x) + Words((Ints(x) ^ Ints(error)) >> 31));
+  return error != 0 ? Floats(toward_zero | 1) : x;
+}
 
 inline Ints is_nan(Ints bits) { return (bits & magnitude_bits) > exponent_field; }
 
 // Rounding first to float32 does no harm to a sum of two values with 11 significant bits or fewer.
-void add(const Format& format, uint32_t* c, const uint32_t* x, int count) {
+void add(const Format& format, uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
   const FpState state;
   const bool narrow = format.fraction_bits < 23;
   const Narrowing round(format, format.fraction_bits);
   for (int i = 0; i < count; i += lanes) {
     const Floats sum = load<Floats>(c + i) + load<Floats>(x + i);
-    store(c + i, is_nan(Ints(sum)) ? splat(nan_word) : Ints(narrow ? round(sum) : sum));
+    store(c + i, is_nan(Ints(sum)) ? splat(int32_t(nan)) : Ints(narrow ? round.to_nearest(sum) : sum));
   }
 }
 

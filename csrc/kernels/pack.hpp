@@ -75,7 +75,7 @@ __attribute__((flatten)) void pack_with(Fetch fetch, const Matrix& m, int rows, 
 }
 
 template <class Code> void pack_codes(const Format& format, const Matrix& m, int rows, int columns, uint32_t* out, int pitch) {
-  const auto fetch = [decoder = Decoder(format)](const char* from) { return decoder(load_codes<Code>(from)); };
+  const auto fetch = [format](const char* from) { return decode(format, load_codes<Code>(from)); };
   pack_with<Code>(fetch, m, rows, columns, out, pitch);
 }
 

@@ -38,26 +38,13 @@ typedef float Floats __attribute__((vector_size(vector_bytes)));
 typedef float HalfFloats __attribute__((vector_size(vector_bytes / 2)));
 typedef double Doubles __attribute__((vector_size(vector_bytes)));
 
-// Fields of a float32.
-constexpr int32_t sign_bit = INT32_MIN;
-constexpr int32_t magnitude_bits = 0x7fffffff;
-constexpr int32_t exponent_field = 0x7f800000;
-constexpr int32_t nan_word = 0x7fffffff;
-
-constexpr int32_t power_of_two(int exponent) { return (exponent + 127) << 23; }
-
-constexpr int min_exponent(const Format& format) { return 1 - format.bias; }
-
-// The float32 bits of a format's largest finite value.
-constexpr int32_t largest(const Format& format) {
-  return int32_t(format.max_code << (23 - format.fraction_bits)) + power_of_two(-format.bias);
-}
-
 template <class V> V load(const void* from) {
   V v;
   __builtin_memcpy(&v, from, sizeof v);
   return v;
 }
+
+template <class To, class From> To as(From x) { return To(x); }  // the same bits
 
 template <class V> void store(void* to, V v) { __builtin_memcpy(to, &v, sizeof v); }
 
@@ -65,7 +52,6 @@ template <class V> V max(V a, V b) { return a > b ? a : b; }
 template <class V> V min(V a, V b) { return a < b ? a : b; }
 
 inline Ints splat(int32_t x) { return Ints{} + x; }
-inline Doubles splat(double x) { return Doubles(Longs{} + load<int64_t>(&x)); }
 
 inline Ints truncate(Floats x) { return __builtin_convertvector(x, Ints); }
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -109,6 +95,15 @@ inline Words load_halves(const char* from) { return Words(_mm256_cvtph_ps(load<_
 inline Words load_halves(const char* from) { return Words(vcvt_f32_f16(load<float16x4_t>(from))); }
 #endif
 
+// To fp16 and back, to nearest even.
+#if defined(SAMEBITS_AVX512)
+inline Floats to_half(Floats x) { return _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtps_ph(0xffff, x, 0)); }
+#elif defined(SAMEBITS_AVX2)
+inline Floats to_half(Floats x) { return _mm256_cvtph_ps(_mm256_cvtps_ph(x, 0)); }
+#elif defined(SAMEBITS_NEON)
+inline Floats to_half(Floats x) { return Floats(vcvt_f32_f16(vcvt_f16_f32(float32x4_t(x)))); }
+#endif
+
 template <int... i> struct Lanes {
   static constexpr Ints numbers = {i...};
 
@@ -148,19 +143,83 @@ inline Bytes saturating_add(Bytes a, Bytes b) {
 #endif
 }
 
-// Drops the fraction of a value below 2^52, in any rounding mode. Inf and NaN pass.
-inline Doubles whole_part(Doubles x) {
+// Whole numbers toward zero, and to nearest even. Inf and NaN pass, and so does the sign of a zero.
 #if defined(SAMEBITS_AVX512)
-  return _mm512_maskz_roundscale_pd(0xff, x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+inline Doubles whole_part(Doubles x) { return _mm512_maskz_roundscale_pd(0xff, x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC); }
+inline Doubles nearest_whole(Doubles x) { return _mm512_maskz_roundscale_pd(0xff, x, _MM_FROUND_NO_EXC); }
 #elif defined(SAMEBITS_AVX2)
-  return _mm256_round_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+inline Doubles whole_part(Doubles x) { return _mm256_round_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC); }
+inline Doubles nearest_whole(Doubles x) { return _mm256_round_pd(x, _MM_FROUND_NO_EXC); }
 #elif defined(SAMEBITS_NEON)
-  return Doubles(vrndq_f64(float64x2_t(x)));
+inline Doubles whole_part(Doubles x) { return Doubles(vrndq_f64(float64x2_t(x))); }
+inline Doubles nearest_whole(Doubles x) { return Doubles(vrndnq_f64(float64x2_t(x))); }
 #else
-  const Doubles size = magnitude(x), near = (size + 0x1p52) - 0x1p52;
-  return with_sign_of(x, magnitude(near > size ? near - 1.0 : near));
+inline Doubles nearest_whole(Doubles x) {
+  return magnitude(x) < 0x1p52 ? with_sign_of(x, (magnitude(x) + 0x1p52) - 0x1p52) : x;
+}
+inline Doubles whole_part(Doubles x) {
+  const Doubles near = magnitude(nearest_whole(x));
+  return with_sign_of(x, near > magnitude(x) ? near - 1.0 : near);
+}
+#endif
+
+inline Ints floor_to_ints(Floats x) {
+#if defined(SAMEBITS_AVX512)
+  return Ints(_mm512_maskz_cvt_roundps_epi32(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
+#elif defined(SAMEBITS_AVX2)
+  return truncate(_mm256_floor_ps(x));
+#elif defined(SAMEBITS_NEON)
+  return Ints(vcvtmq_s32_f32(float32x4_t(x)));
+#else
+  return Ints(Words(truncate(x)) + Words(to_floats(truncate(x)) > x));
+#endif
+}
+
+// Between one vector of doubles and half a vector of floats.
+#if defined(SAMEBITS_AVX512)
+inline Doubles widen(HalfFloats x) { return _mm512_maskz_cvtps_pd(0xff, x); }
+inline HalfFloats shorten(Doubles x) { return _mm512_maskz_cvtpd_ps(0xff, x); }
+#elif defined(SAMEBITS_AVX2)
+inline Doubles widen(HalfFloats x) { return _mm256_cvtps_pd(x); }
+inline HalfFloats shorten(Doubles x) { return _mm256_cvtpd_ps(x); }
+#else
+inline Doubles widen(HalfFloats x) { return __builtin_convertvector(x, Doubles); }
+inline HalfFloats shorten(Doubles x) {
+  volatile HalfFloats kept = __builtin_convertvector(x, HalfFloats);  // so that no optimiser cancels it against a widening
+  return kept;
+}
+#endif
+
+inline Doubles to_single(Doubles x) { return widen(shorten(x)); }
+
+#if defined(SAMEBITS_AVX512)
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+#elif defined(SAMEBITS_AVX2)
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+#else
+inline Floats fma(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < lanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+inline Doubles fma(Doubles a, Doubles b, Doubles c) {
+  for (int i = 0; i < lanes / 2; ++i) c[i] = __builtin_fma(a[i], b[i], c[i]);
+  return c;
+}
+#endif
+
+template <class Mask> bool any(Mask mask) {
+#if defined(SAMEBITS_AVX512)
+  return _mm512_movepi64_mask(__m512i(mask));
+#elif defined(SAMEBITS_AVX2)
+  return _mm256_movemask_pd(__m256d(mask));
+#else
+  return mask[0] | mask[1];
 #endif
 }
 
 }  // namespace
 }  // namespace samebits
+
+#include "../arithmetic/codes.hpp"

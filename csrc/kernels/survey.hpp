@@ -69,7 +69,7 @@ Survey survey_a(const Unit& unit, const uint32_t* a, uint32_t* exponents, int co
 Survey survey_b(const Unit& unit, const uint32_t* b, uint32_t* exponents, int depth, int columns) {
   return with_strips(columns, [=, &unit](auto used) {
     Surveyor surveyor(unit.b);
-    const int block = unit.sum.block;
+    const int block = unit.block;
     Words heaviest{};
     for (int first = 0; first < depth; first += block) {
       Words fractions[strips] = {};

@@ -1,6 +1,8 @@
 """The errors that bad input raises. Each message is one line that names the cause."""
 
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class SamebitsError(Exception):
@@ -17,6 +19,18 @@ class BadType(SamebitsError, TypeError):
 
 class BadFile(BadValue):
     """A file that cannot be read or written."""
+
+
+class Unavailable(BadValue):
+    """Something that was asked for needs a package, a driver or a device that is not here."""
+
+
+def optional(module: str, extra: str) -> Any:
+    """A module that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Unavailable(f'this needs {module}; install the {extra} extra, as in pip install ".[{extra}]"') from None
 
 
 def listed(items: Iterable[object], last: str = "or") -> str:

@@ -87,6 +87,43 @@ def test_trace(run):
     )
 
 
+def test_a_unit_file_works_wherever_a_gpu_does(run):
+    run("show a100 -o mine.toml")
+    Path("mine.toml").write_text(Path("mine.toml").read_text().replace("block = 8", "block = 2"))
+    expected = sb.mma(A, B, unit=sb.unit("a100", "fp16").replace(block=2))
+    run("matmul a.npy b.npy --gpu mine.toml --out-dtype fp32 -o d.npy")
+    assert_same_bits(np.load("d.npy"), expected)
+    assert "blocks of 2" in run("show mine.toml")
+    assert run("compare a.npy b.npy --gpu a100,mine.toml --out-dtype fp32 --json")["gpus"][1]["differing"] > 0
+    assert f"{bits(expected)[0, 0]:#010x}" in run("trace a.npy b.npy --gpu mine.toml")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"), [("b200", "nvfp4"), ("rtx5090", "mxfp8"), ("h100", "fp64"), ("mi250", "fp16")]
+)
+def test_every_command_takes_the_other_formats(run, gpu, dtype):
+    expected, line = sb.matmul(A, B, gpu=gpu, dtype=dtype), f"a.npy b.npy --gpu {gpu} --dtype {dtype}"
+    assert run(f"matmul {line} --json")["values"] == expected.tolist()
+    assert run(f"compare {line} --json")["gpus"][0]["relative_error"] < 1e-3
+    assert expected.dtype.type(float.fromhex(run(f"trace {line} --json")["result"])) == expected[0, 0]
+    assert "accumulation" in run(f"study error {line}")
+
+
+def test_study_multiword(run):
+    pytest.importorskip("matplotlib")
+    line = "study multiword --gpu v100,mi300x --dtype fp16,e5m2 --words 2 --max-n 40"
+    points = run(f"{line} -o t.csv --plot p.png --json")["points"]
+    assert [(p["input"], p["gpu"]) for p in points if p["n"] == 33] == [
+        ("fp16", "v100"),
+        ("fp16", "mi300x"),
+        ("e5m2", "mi300x"),
+    ]
+    assert "v100 has no e5m2" in run.err
+    assert Path("t.csv").read_text().splitlines()[1].startswith(f"fp16,2,v100,10,{points[0]['error']:e},")
+    assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+    assert f"{points[-1]['error']:e}" in run(line)
+
+
 def test_units_and_show(run):
     assert len(run("units --json")) == len(ALL_UNITS)
     assert all(word in run("units") for word in ("v100", "tcgen05", "recorded", "published", "described"))
@@ -110,10 +147,16 @@ def test_units_and_show(run):
         ("matmul a.npy layer.npz:weight --transpose-b --gpu h100 -o layer.npz", "one of the inputs"),
         ("matmul a.npy b.npy --gpu h100 --bias bias.txt", "--dtype"),
         ("matmul a.npy b.npy", "--gpu"),
-        ("compare a.npy b.npy --gpu ,", "at least one"),
+        ("compare a.npy b.npy --gpu ,", "--gpu needs at least one"),
         ("compare a.npy b.npy --gpu h100,x100 --json", "unknown GPU 'x100'"),
         ("trace a.npy b.npy --gpu h100 --row 6", "no row 6"),
         ("show h100 --k x", "--k"),
+        ("study multiword --gpu h100 --words 0", "--words must be"),
+        ("study multiword --gpu v100 --dtype bf16", "none of these GPUs"),
+        ("study multiword --gpu h100 -o t.xlsx", "must be a .csv file"),
+        ("study error a.npy a.npy --gpu h100", "K does not match"),
+        ("matmul a.npy b.npy --gpu mi355x", "no public bit-level model"),
+        ("matmul a.npy b.npy --gpu none.toml", "none.toml: No such file"),
         ("multiply", "No such command"),
     ],
 )
@@ -123,6 +166,15 @@ def test_an_error_is_one_line_and_leaves_no_file(run, line, words):
     assert words in run.err.splitlines()[-1]
     assert run.err.count("\n") == 1
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
+def test_a_full_disk_under_standard_output_is_an_error():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "samebits", "units"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, done.stderr) == (2, "samebits: cannot print: No space left on device\n")
 
 
 def test_as_a_program():

@@ -16,7 +16,13 @@ static int64_t number() {
 }
 
 static int small() { return int(number()); }
-static Format format() { return {small(), small(), small(), small(), Specials(small()), number()}; }
+static std::vector<int64_t> numbers(int64_t count) {
+  std::vector<int64_t> list(count);
+  for (int64_t& x : list) x = number();
+  return list;
+}
+
+static Format format() { return read_format(numbers(format_fields).data()); }
 
 // Each array has an allocation of its exact size, so that a sanitizer sees any read past its end.
 static Operand operand(std::vector<char>& bytes) {
@@ -30,10 +36,12 @@ static Operand operand(std::vector<char>& bytes) {
 int main(int, char** arguments) {
   const Kernels& kernels = build_named(arguments[1]);
   for (;;) {
-    std::vector<char> a, b, c, bias, d;
-    const Unit unit{{small(), small(), small(), small(), Rounding(small())}, format(), format(), format(), small(), small()};
-    Job job({unit, {number()}, number(), number(), number(), operand(a), operand(b), operand(d), operand(c),
-             small() ? std::optional(operand(bias)) : std::nullopt, small() != 0},
+    std::vector<char> a, b, d, c, bias, a_scales, b_scales;
+    const auto optional = [](std::vector<char>& bytes) { return small() ? std::optional(operand(bytes)) : std::nullopt; };
+    const Unit unit = read_unit(numbers(unit_fields).data());
+    const std::vector<int64_t> order = numbers(number());
+    Job job({unit, {order.begin(), order.end()}, {number()}, number(), number(), number(), operand(a), operand(b),
+             operand(d), optional(c), optional(bias), optional(a_scales), optional(b_scales), small() != 0},
             kernels, 2);
     std::thread helper([&] { job.work(); });
     job.work();

@@ -1,15 +1,22 @@
 """Every build of the CPU engine equals the reference."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 import samebits as sb
 from samebits.compiled import BUILDS
-from samebits.formats.format import FORMATS, FP16, FP32, ROUNDINGS, TF32
-from samebits.units.arithmetic import AlignedSum
-from tests.helpers import DISTINCT_UNITS, KINDS, assert_same_bits, hard_inputs, label, normal, seeded
+from tests.helpers import (
+    DISTINCT_UNITS,
+    EVERY_DISTINCT_UNIT,
+    KINDS,
+    assert_same_bits,
+    hard_case,
+    hard_inputs,
+    label,
+    normal,
+    random_unit,
+    seeded,
+)
 
 A_FEW = [
     sb.unit("h100", "bf16"),
@@ -17,13 +24,16 @@ A_FEW = [
     sb.unit("a100", "tf32"),
     sb.unit("b200", "e4m3", b_dtype="e5m2"),
     sb.unit("h100", "e5m2", b_dtype="e4m3", instruction="mma"),
+    sb.unit("mi300x", "e4m3fnuz"),
+    sb.unit("mi250", "fp16"),
+    sb.unit("rdna3", "bf16"),
 ]
 
 
-def assert_builds_agree(a, b, c, unit, context=""):
-    expected = sb.mma(a, b, c, unit=unit, engine="reference")
+def assert_builds_agree(a, b, c, unit, context="", **scales):
+    expected = sb.mma(a, b, c, unit=unit, engine="reference", **scales)
     for build in BUILDS:
-        assert_same_bits(sb.mma(a, b, c, unit=unit, engine=build), expected, f"{build} {context}")
+        assert_same_bits(sb.mma(a, b, c, unit=unit, engine=build, **scales), expected, f"{build} {context}")
 
 
 def on_the_general_path(a, b, c, unit):
@@ -36,11 +46,11 @@ def test_hard_inputs_with_ragged_k(unit):
     for kind in KINDS:
         rng = seeded(kind, label(unit))
         m, n, k = rng.integers(1, 5), rng.integers(1, 20), rng.integers(1, 3 * unit.k)
-        assert_builds_agree(*hard_inputs(kind, rng, unit, m, k, n), unit, kind)
-        assert_builds_agree(*hard_inputs(kind, rng, unit, 1, k, 2, (3, 2)), unit, f"{kind}, batched")
+        assert_builds_agree(**hard_case(kind, rng, unit, m, k, n), context=kind)
+        assert_builds_agree(**hard_case(kind, rng, unit, 1, k, 2, (3, 2)), context=f"{kind}, batched")
 
 
-@pytest.mark.parametrize("unit", DISTINCT_UNITS, ids=label)
+@pytest.mark.parametrize("unit", [u for u in DISTINCT_UNITS if not u.a.scale], ids=label)
 def test_the_two_paths_agree_on_many_outputs(unit):
     for kind in KINDS:
         a, b, c = hard_inputs(kind, seeded(kind), unit, 37, 2 * unit.k, 150)
@@ -57,9 +67,10 @@ def test_long_k(unit, kind):
     assert_builds_agree(*hard_inputs(kind, rng, unit, 1, 523, 1, (5,)), unit)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "tf32"])
-def test_every_scale_across_the_edge_of_the_fast_path(dtype):
-    unit, rng = sb.unit("h100", dtype), seeded(dtype)
+@pytest.mark.parametrize("gpu", ["h100", "mi250", "mi300x", "rdna3", "rdna4", "m5"])
+def test_every_scale_across_the_edge_of_the_fast_path(gpu):
+    dtype = "tf32" if gpu == "h100" else "bf16"
+    unit, rng = sb.unit(gpu, dtype), seeded(gpu)
     for _ in range(400):
         ea, eb = rng.integers(-75, 75, 2)
         ec = rng.choice([np.clip(ea + eb, -149, 125), rng.integers(-149, 126)])
@@ -73,24 +84,36 @@ def test_every_scale_across_the_edge_of_the_fast_path(dtype):
         assert_builds_agree(a, b, c, unit, f"{ea} {eb} {ec}")
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(400))
 def test_parameters_that_no_gpu_has(seed):
-    rng = seeded(seed)
-    operands = [f for f in FORMATS if TF32.holds(f)]
-    total, block = [FP32, FP32, FP16][seed % 3], int(rng.choice([1, 2, 3, 4, 7, 8, 16, 24, 64, 300]))
-    rule = AlignedSum(
-        block,
-        alignment_bits=int(rng.choice([rng.integers(0, 41), rng.integers(20, 31)])),
-        exponent_floor=int(rng.choice([-300, -133, -21, 0])),
-        result_bits=int(rng.choice([total.fraction_bits, rng.integers(1, total.fraction_bits + 1)])),
-        rounding=ROUNDINGS[seed % 5],
-    )
-    a, b = (operands[i] for i in rng.integers(len(operands), size=2))
-    unit = dataclasses.replace(A_FEW[0], a=a, b=b, accumulator=total, k=block * (1 + seed % 2), arithmetic=rule)
+    unit, rng = random_unit(seed), seeded(seed)
     for kind in KINDS:
-        assert_builds_agree(*hard_inputs(kind, rng, unit, 1, unit.k + 3, 3), unit, f"{kind} {rule}")
+        assert_builds_agree(*hard_inputs(kind, rng, unit, 1, unit.k + 3, 3), unit, f"{kind} {unit.arithmetic}")
         x, y, c = hard_inputs(kind, rng, unit, 8, unit.k + 3, 70)
-        assert_same_bits(sb.mma(x, y, c, unit=unit), on_the_general_path(x, y, c, unit), f"{kind} {rule}")
+        assert_same_bits(sb.mma(x, y, c, unit=unit), on_the_general_path(x, y, c, unit), f"{kind} {unit.arithmetic}")
+
+
+@pytest.mark.parametrize("unit", [u for u in EVERY_DISTINCT_UNIT if u not in DISTINCT_UNITS], ids=label)
+def test_the_remaining_pairs_and_depths(unit):
+    for kind in ("normal", "random bits"):
+        assert_builds_agree(**hard_case(kind, seeded(label(unit)), unit, 2, unit.k + 1, 3), context=kind)
+
+
+@pytest.mark.parametrize("dtype", ["mxfp8", "nvfp4", "fp64"])
+@pytest.mark.parametrize(("m", "k", "n"), [(270, 600, 530), (1, 300, 5000), (700, 1000, 2)])
+def test_scales_and_float64_across_tasks(dtype, m, k, n):
+    case = hard_case("wide range", seeded(m), sb.unit("b200", dtype), m, k, n)
+    rows, columns = [0, m // 2, m - 1], [0, n - 1]
+    cuts = {
+        "a": rows,
+        "scale_a": rows,
+        "b": np.s_[:, columns],
+        "scale_b": np.s_[:, columns],
+        "c": np.ix_(rows, columns),
+    }
+    expected = sb.mma(**{name: x[cuts[name]] if name in cuts else x for name, x in case.items()}, engine="reference")
+    for build, threads in zip(BUILDS, (3, 1, 2), strict=False):
+        assert_same_bits(sb.mma(**case, engine=build, threads=threads)[cuts["c"]], expected, build)
 
 
 @pytest.mark.parametrize("unit", A_FEW, ids=label)
@@ -107,3 +130,15 @@ def test_any_thread_count_and_tiling(unit, m, k, n):
     for build, threads in zip(BUILDS * 4, (2, 3, 7, 64), strict=False):
         assert_same_bits(sb.mma(a, b, c, unit=unit, engine=build, threads=threads), first)
         assert_same_bits(sb.mma(a, np.asfortranarray(b), c, unit=unit, engine=build, threads=threads), first)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "tf32", "e4m3fnuz"])
+def test_cdna3_near_ties_where_its_low_bits_decide(dtype):
+    """c is a power of two, or beside one, and far above the products, so that their last bits break ties."""
+    unit, rng = sb.unit("mi300x", dtype), seeded(dtype)
+    a = sb.cast(rng.choice([-1, 0, 0, 0, 1], (400, unit.k)) * 2.0 ** rng.integers(-9, 1, (400, unit.k)), dtype)
+    b = sb.cast(rng.choice([-1, 0, 1], (unit.k, 300)) * 2.0 ** rng.integers(-3, 1, (unit.k, 300)), dtype)
+    near = (1 + rng.integers(-3, 4, (400, 300)) * 2.0**-23) * 2.0 ** rng.integers(16, 27, (400, 300))
+    c = sb.cast(rng.choice([-1, 1], near.shape) * near, "fp32")
+    assert_builds_agree(a[:8], b, c[:8], unit)
+    assert_same_bits(sb.mma(a, b, c, unit=unit), on_the_general_path(a, b, c, unit))

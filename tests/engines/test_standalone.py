@@ -9,10 +9,12 @@ import pytest
 
 from samebits.compiled import BUILDS
 from samebits.engines import cpu, reference
+from samebits.engines.native import unit_fields
 from samebits.engines.product import Coded
-from samebits.formats.format import BF16, E4M3, FP16, ROUNDINGS
+from samebits.formats.casting import format_fields
+from samebits.formats.format import BF16, E4M3, FP16
 from samebits.gemm.shapes import arrange
-from tests.helpers import DISTINCT_UNITS, KINDS, assert_same_bits, bits, hard_inputs, label, seeded
+from tests.helpers import DISTINCT_UNITS, KINDS, assert_same_bits, bits, hard_case, label, random_unit, seeded
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,29 +27,21 @@ def numbers(*values):
     return np.array(values, np.int64).tobytes()
 
 
-def format_bytes(f):
-    return numbers(
-        f.exponent_bits, f.fraction_bits, f.bias, f.padding, ["ieee", "fn", "fnuz"].index(f.specials), f.max_code
-    )
-
-
 def operand_bytes(x):
     low, high = np.lib.array_utils.byte_bounds(x.words)
     data = np.ctypeslib.as_array((np.ctypeslib.as_ctypes_type(np.uint8) * (high - low)).from_address(low)).tobytes()
     batch, row, column = (0, *x.words.strides)[-3:]
-    head = numbers(row, column, x.words.itemsize, batch) + format_bytes(x.format)
+    head = numbers(row, column, x.words.itemsize, batch, *format_fields(x.format))
     return head + numbers(len(data)) + data + numbers(x.words.ctypes.data - low)
 
 
 def product_bytes(p):
-    u, s = p.unit, p.unit.sum
+    order = p.unit.full_order if p.unit.order else []
     return b"".join(
         [
-            numbers(s.block, s.alignment_bits, s.exponent_floor, s.result_bits, ROUNDINGS.index(s.rounding)),
-            *map(format_bytes, (*u.adder_formats, u.accumulator)),
-            numbers(u.k, getattr(u.arithmetic, "run", 0), *(1, *p.d.words.shape)[-3:], p.a.words.shape[-1]),
-            *map(operand_bytes, (p.a, p.b, p.d, p.c)),
-            numbers(1) + operand_bytes(p.bias) if p.bias else numbers(0),
+            numbers(*unit_fields(p.unit), len(order), *order, *(1, *p.d.words.shape)[-3:], p.a.words.shape[-1]),
+            *map(operand_bytes, (p.a, p.b, p.d)),
+            *(numbers(1) + operand_bytes(x) if x else numbers(0) for x in (p.c, p.bias, p.a_scales, p.b_scales)),
             numbers(p.saturates),
         ]
     )
@@ -58,7 +52,7 @@ def cases():
     """The input of every case, and each one's name and expected result."""
     stream, expected = [], []
     layouts = [np.ascontiguousarray, lambda x: x.mT.copy().mT, lambda x: x[..., ::-1, :], lambda x: x[..., ::-1]]
-    for unit in DISTINCT_UNITS:
+    for unit in DISTINCT_UNITS + [unit for unit in map(random_unit, range(40)) if unit.k < 100]:
         for kind in KINDS:
             rng = seeded(kind, label(unit))
             for m, k, n, batch in [
@@ -66,12 +60,14 @@ def cases():
                 (1, 19, 2, (5,)),
                 (*rng.integers(1, [30, 300, 90]), ()),
             ]:
-                a, b, c = (layouts[rng.integers(4)](bits(x)) for x in hard_inputs(kind, rng, unit, m, k, n, batch))
+                case = hard_case(kind, rng, unit, m, k, n, batch)
+                a, b, c, *scales = (layouts[rng.integers(4)](bits(x)) for x in case.values() if x is not unit)
                 start, out = (
                     Coded(c, unit.accumulator),
                     [unit.accumulator, BF16, FP16, E4M3][max(rng.integers(-6, 4), 0)],
                 )
-                _, product = arrange(unit, a, b, start, None if out == unit.accumulator else start, out)
+                bias = None if out == unit.accumulator else start
+                _, product = arrange(unit, a, b, out, c=start, bias=bias, scales=tuple(scales))
                 product.d.words[...] = 0x55
                 stream.append(product_bytes(product))
                 reference.run(product, 1) if m * n * k < 1500 else cpu.run(BUILDS[0], product, 1)

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pickle
+import sys
 import zipfile
 
 import numpy as np
@@ -13,7 +14,7 @@ import samebits as sb
 from samebits.errors import BadFile
 from samebits.files import text
 from samebits.files.matrices import read_matrix, write_matrix
-from samebits.formats.format import E4M3, FORMATS
+from samebits.formats.format import E4M3, E5M2, FORMATS
 from tests.helpers import assert_same_bits, normal, seeded
 
 X = np.arange(6, dtype=np.float16).reshape(2, 3)
@@ -43,7 +44,7 @@ def safetensors_claiming(count):
     return len(header).to_bytes(8, "little") + header + b"1234"
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", [f for f in FORMATS if f.specials != "none"], ids=str)
 def test_every_format_as_its_users_save_it(tmp_path, format):
     x = normal(seeded(), (3, 5), format)
     np.save(tmp_path / "c.npy", x)
@@ -97,7 +98,7 @@ def test_what_is_written_reads_back_exactly(tmp_path, suffix, dtype):
         ("x.safetensors", safetensors_claiming(10**12), "header does not match"),
         ("x.safetensors", (2**50).to_bytes(8, "little") + b"{}", "header does not match"),
         ("x.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("x.mat", b"MATLAB 5.0 MAT-file", "writematrix"),
+        ("x.mat", b"MATLAB 5.0 MAT-file", "truncated or damaged"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
 )
@@ -105,6 +106,50 @@ def test_bad_files(tmp_path, spec, data, words):
     (tmp_path / spec.split(":")[0]).write_bytes(data)
     with pytest.raises(BadFile, match=words):
         read_matrix(f"{tmp_path}/{spec}")
+
+
+def test_an_8_bit_npy_is_never_taken_for_another_format(tmp_path):
+    np.save(tmp_path / "x.npy", X.astype(E4M3.dtype))
+    assert_same_bits(read_matrix(f"{tmp_path}/x.npy:e4m3", E5M2), X.astype(E4M3.dtype))
+    with pytest.raises(BadFile, match="other than e5m2"):
+        read_matrix(f"{tmp_path}/x.npy", E5M2)
+
+
+@pytest.mark.parametrize("how", [{"format": "4"}, {}, {"do_compression": True}])
+def test_mat_files(tmp_path, how):
+    path, sparse = tmp_path / "x.mat", pytest.importorskip("scipy.sparse")
+    pytest.importorskip("scipy.io").savemat(
+        path, {"A": np.float64(X), "S": sparse.csc_array(np.float64(X)), "Z": 1j * np.float64(X), "T": "text"}, **how
+    )
+    for name in "AS":
+        assert_same_bits(read_matrix(f"{path}:{name}"), np.float64(X))
+    for name, words in [("", "name one"), (":Z", "complex"), (":T", "class char")]:
+        with pytest.raises(BadFile, match=words):
+            read_matrix(f"{path}{name}")
+    whole = path.read_bytes()
+    for end in range(1, 170):
+        path.write_bytes(whole[:end])
+        with contextlib.suppress(BadFile):
+            assert_same_bits(read_matrix(f"{path}:A"), np.float64(X))
+
+
+def test_mat_files_of_version_7_3(tmp_path):
+    path = tmp_path / "x.mat"
+    with pytest.importorskip("h5py").File(path, "w", userblock_size=512) as file:
+        file.create_dataset("A", data=np.float32(X).T).attrs["MATLAB_class"] = np.bytes_("single")
+        file.create_dataset("huge", (10**6, 10**6), "f8", chunks=(10, 10))
+    with path.open("r+b") as stream:
+        stream.write(b"MATLAB 7.3 MAT-file")
+    assert_same_bits(read_matrix(f"{path}:A"), np.float32(X))
+    with pytest.raises(BadFile, match="claims 8,000,000,000,000 bytes"):
+        read_matrix(f"{path}:huge")
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    (tmp_path / "x.mat").write_bytes(b"MATLAB 5.0 MAT-file")
+    monkeypatch.setitem(sys.modules, "scipy.io", None)
+    with pytest.raises(sb.SamebitsError, match="install the mat extra"):
+        read_matrix(f"{tmp_path}/x.mat")
 
 
 def test_text_past_the_limit(tmp_path):

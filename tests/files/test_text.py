@@ -23,6 +23,9 @@ SAVED_AS = {
     "fortran": " 0.15D+01 -0.2D+01 0.3D+01\n 0.4D+01 0.25D+00 -0.6D+01\n",
     "title and header": "My weights, layer one\n\nx,y,z\n1.5,-2,3\n4,0.25,-6\n",
     "pandas": ",0,1,2\n0,1.5,-2,3\n1,4,0.25,-6\n",
+    "pandas with a named index": "name,0,1,2\nx,1.5,-2,3\ny,4,0.25,-6\n",
+    "numpy's print, wrapped": "[[ 1.5  -2.\n   3. ]\n [ 4.    0.25\n  -6. ]]\n",
+    "trailing comments": "1.5 -2 3 # first\n4 0.25 -6 % second\n",
     "r csv": '"","V1","V2","V3"\n"1",1.5,-2,3\n"2",4,0.25,-6\n',
     "r table": '"V1" "V2" "V3"\n"1" 1.5 -2 3\n"2" 4 0.25 -6\n',
     "row labels": "name,x,y,z\nfirst,1.5,-2,3\nsecond,4,0.25,-6\n",
@@ -42,6 +45,18 @@ def test_special_values_vectors_and_code_pages():
     assert read_text("Gr\u00f6\u00dfe\n1\n2\n".encode("cp1252"), print).tolist() == [[1], [2]]
 
 
+def test_a_first_column_that_counts_is_data():
+    assert read_text(b"A =\n\n 1 5 7\n 2 6 8\n", print).tolist() == [[1, 5, 7], [2, 6, 8]]
+    assert read_text(b"Weights\n0,5\n1,6\n", print).tolist() == [[0, 5], [1, 6]]
+
+
+OCTAVE = "# name: A\n# type: matrix\n# rows: 1\n# columns: 2\n 1 2\n\n# name: B\n# type: scalar\n3\n"
+
+
+def test_octaves_variables():
+    assert [read_text(OCTAVE.encode(), print, name).tolist() for name in "AB"] == [[[1, 2]], [[3]]]
+
+
 def test_what_is_left_out_is_told():
     notes = []
     read_text(SAVED_AS["pandas"].encode(), notes.append)
@@ -51,6 +66,16 @@ def test_what_is_left_out_is_told():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        (OCTAVE, "holds A and B; name one"),
+        ("# name: A\n# type: diagonal matrix\n# rows: 2\n# columns: 2\n1\n1\n", "diagonal matrix"),
+        ("# name: A\n# type: matrix\n# rows: 2\n# columns: 2\n1 1\n", "header says 2 x 2"),
+        ("1,2\n#SPILL!,4\n5,6\n", "line 2, value 1: '#SPILL!'"),
+        ("1;2\n#NV;4\n5;6\n", "line 2, value 1: '#NV'"),
+        ("1,2\n,\n5,6\n", "line 2 has 0 values"),
+        ('1\n""\n3\n', "line 2 has 0 values"),
+        ("1\u202f234\t2\u202f000\n", "thousands separator"),
+        ("1 234\t2 000\n", "values or thousands"),
+        ("[[[1, 2]], [[3, 4]]]", "do not make one matrix"),
         ("1,2\n3\n", "line 2 has 1 values, but line 1 has 2"),
         ("1,,2\n3,4,5\n", "line 1, value 2: the cell is empty"),
         (",2,3\n4,5,6\n", "line 1, value 1: the cell is empty"),

@@ -28,6 +28,10 @@ def every_code(format):
     return np.arange(2 * format.sign_bit).astype(format.word).view(format.dtype)
 
 
+def takeable(x, format):
+    return x[~np.isnan(values(x))] if format.specials == "none" else x
+
+
 def by_table(x, format, rounding, saturate):
     """Rounds by finding each value's neighbours in a list of all the format's values."""
     table = values((np.arange(format.max_code + 1) << format.padding).astype(format.word).view(format.dtype))
@@ -43,7 +47,7 @@ def by_table(x, format, rounding, saturate):
         "down": (size > table[below]) & (x < 0),
     }[rounding]
     index = below + (outward | np.isinf(x))
-    table[-1] = table[-2] if saturate else np.inf if format.specials == "ieee" else np.nan
+    table[-1] = table[-2] if saturate or format.specials == "none" else np.inf if format.specials == "ieee" else np.nan
     result = np.where(np.isnan(x), np.nan, np.copysign(table[index], x))
     return result + 0.0 if format.specials == "fnuz" else result
 
@@ -67,7 +71,7 @@ def around_every_value(format, source):
 @pytest.mark.parametrize("target", [*SMALL, TF32], ids=str)
 def test_every_value_and_midpoint(target, rounding):
     for source, saturate in [(np.float64, False), (np.float32, False), (np.float32, True)]:
-        x = around_every_value(target, source)
+        x = takeable(around_every_value(target, source), target)
         expected = by_table(values(x), target, rounding, saturate)
         for build in BUILDS:
             assert_same_values(round_to(x, target, rounding, saturate, build), expected)
@@ -76,7 +80,7 @@ def test_every_value_and_midpoint(target, rounding):
 @pytest.mark.parametrize("source", SMALL, ids=str)
 @pytest.mark.parametrize("target", SMALL, ids=str)
 def test_every_code_of_every_small_format(source, target):
-    x = every_code(source)
+    x = takeable(every_code(source), target)
     for rounding in ROUNDINGS:
         for saturate in (False, True):
             got = sb.cast(x, target.name, rounding=rounding, saturate=saturate)
@@ -145,6 +149,8 @@ def test_sources_wider_than_float64_are_rounded_once(source, rounding):
 
 def test_python_numbers():
     assert values(sb.cast([2**60 + 2**52 + 1, 0.5], "bf16")).tolist() == [2**60 + 2**53, 0.5]
+    assert values(sb.cast([np.int64(2**60 + 2**52 + 1), 0.5], "bf16")).tolist() == [2**60 + 2**53, 0.5]
+    assert np.isnan(sb.cast(Decimal("sNaN"), "fp16"))
     assert sb.cast(10**400, "fp32") == np.inf
     assert sb.cast(-(10**400), "fp64", rounding="toward_zero") == np.finfo(np.float64).min
     assert sb.cast(Fraction(1, 10**400), "fp16", rounding="up") == 2.0**-24
@@ -182,6 +188,9 @@ def test_torch(torch):
     ("call", "kind", "words"),
     [
         (lambda: sb.cast([1j], "fp16"), TypeError, "real numbers, not complex128"),
+        (lambda: sb.cast(np.nan, "e2m1"), ValueError, "e2m1 has no NaN"),
+        (lambda: sb.cast(1, "nvfp4"), ValueError, "sb.quantize"),
+        (lambda: sb.cast(np.ones((1,) * 40), "fp16"), ValueError, "40 dimensions"),
         (lambda: sb.cast("1", "fp16"), TypeError, "real numbers"),
         (lambda: sb.cast(None, "fp16"), TypeError, "not NoneType"),
         (lambda: sb.cast([[1], [1, 2]], "fp16"), ValueError, "rectangular"),

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -34,6 +36,9 @@ def whole(rng, shape, dtype=np.float16):
         ((4, 0), (0, 3)),
         ((0,), (0,)),
         ((0, 4, 5), (5, 3)),
+        ((3, 3), (2, 3, 0)),
+        ((3, 0), (2, 0, 3)),
+        ((3, 3), (0, 3, 2)),
         ((9, 1, 0), (9, 0, 1)),
         ((3, 2, 0), (0, 4)),
     ],
@@ -90,6 +95,15 @@ def test_broadcast_operands():
     assert_same_bits(sb.mma(a, b, 1, unit=UNIT), np.tile(99 * np.arange(40, dtype=np.float32) + 1, (20, 1)))
 
 
+def test_a_broadcast_batch_is_not_copied():
+    a, b = np.broadcast_to(np.ones((8, 4096), np.float16), (500, 8, 4096)), np.ones((4096, 1), np.float16)
+    tracemalloc.start()
+    d = sb.matmul(a, b, gpu="h100", bias=np.ones((8, 1), np.float32))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (d.min(), d.max(), peak < 1 << 20) == (4096, 4096, True)
+
+
 def test_with_no_terms_c_comes_back_untouched():
     c = np.array([[0x80000000, 0x7F800001, 0x3F800001]], np.uint32).view(np.float32)
     got = sb.mma(np.zeros((1, 0), E4M3.dtype), np.zeros((0, 3), E4M3.dtype), c, unit=sb.unit("h100", "e4m3"))
@@ -105,6 +119,17 @@ def test_dtype_rounds_operands_and_bias_and_sets_the_result(dtype, out):
     assert_same_bits(sb.matmul(a, b, gpu="h100", dtype=dtype), sb.cast(chain, out))
     expected = sb.cast(chain + sb.cast(bias, out).astype(np.float32), out)
     assert_same_bits(sb.matmul(a, b, gpu="h100", dtype=dtype, bias=bias), expected)
+
+
+def test_float32_and_float64_chains():
+    x = 1 + 2.0**-12
+    a, b = np.float32([-1, x]), np.float32([1, x])
+    assert sb.matmul(a, b, gpu="mi300x") == sb.matmul(a, b, gpu="h100", dtype="fp32") == 2.0**-11 + 2.0**-24
+    x = 1 + 2.0**-30
+    assert_same_bits(
+        sb.matmul([-1, x], [1, x], gpu="h100", dtype="fp64", bias=2.0**-70), np.float64(2.0**-29 + 2.0**-60 + 2.0**-70)
+    )
+    assert sb.matmul(np.array([x]), np.array([x]), gpu=sb.unit("a100", "fp64"), out_dtype="fp16").dtype == np.float16
 
 
 def test_matmul_rounds_to_tf32_and_mma_cuts():

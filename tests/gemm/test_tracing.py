@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from tests.helpers import DISTINCT_UNITS, KINDS, assert_same_bits, hard_inputs, label, seeded
+from tests.helpers import DISTINCT_UNITS, KINDS, assert_same_bits, hard_case, label, seeded
 
 
 @pytest.mark.parametrize("unit", DISTINCT_UNITS, ids=label)
 def test_a_trace_ends_where_mma_does(unit):
     for kind in KINDS:
-        a, b, c = hard_inputs(kind, seeded(kind), unit, 1, unit.k + 3, 1)
-        trace = sb.trace(a, b, c, unit=unit)
-        assert_same_bits(trace.result, sb.mma(a, b, c, unit=unit)[0, 0], kind)
+        case = hard_case(kind, seeded(kind), unit, 1, unit.k + 3, 1)
+        trace = sb.trace(**case)
+        assert_same_bits(trace.result, sb.mma(**case)[0, 0], kind)
         assert f"bits {unit.accumulator.hex(trace.bits)}" in str(trace)
         assert repr(float.fromhex(trace.as_data()["result"])) == repr(float(trace.result))
 
@@ -37,7 +37,7 @@ def test_the_text_shows_what_was_lost():
 def test_the_steps_of_an_instruction_built_from_two():
     steps = sb.trace(np.ones(32), np.ones(32), 1, unit=sb.unit("h100", "e4m3", instruction="mma")).as_data()["steps"]
     assert [step["result"] for step in steps] == ["0x1p+4", "0x1p+5", "0x1.08p+5"]
-    assert [term["k"] for term in steps[1]["terms"][:5]] == [None, 2, 3, 6, 7]
+    assert [term["term"] for term in steps[1]["terms"][:5]] == ["sum so far", 2, 3, 6, 7]
 
 
 def test_no_terms():

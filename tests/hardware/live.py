@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from samebits.formats.format import FP16
 from samebits.units.catalog import architecture
 from tests.helpers import KINDS, bits, hard_inputs, seeded
 
-UNITS = architecture("hopper").units
+UNITS = [unit for unit in architecture("hopper").units if unit.accumulator != unit.a or unit.a == FP16]
 PTX_NAMES = {"fp16": "f16", "fp32": "f32"}
 
 

@@ -71,7 +71,7 @@ def test_units_called_published_reproduce_a_set_that_fills_their_block(recording
         return u.architecture, u.instruction, u.a, u.b, u.accumulator
 
     data = {form(unit): arrays for _, unit, arrays in published(recordings)}
-    for unit in (u for u in ALL_UNITS if u.evidence == "published"):
+    for unit in (u for u in ALL_UNITS if u.evidence == "published" and u.instruction == "mma"):
         assert data[form(unit)][0].shape[-1] >= unit.sum.block, unit
         assert_reproduces(unit, *data[form(unit)], "auto", unit.name)
 

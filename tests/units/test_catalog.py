@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits.formats.format import BF16, FP32
+from samebits.formats.format import BF16, E4M3, FP64
 from samebits.units import describe
 from samebits.units.arithmetic import Widened
 from samebits.units.catalog import architecture, architectures
+from samebits.units.storage import as_table
 from tests.helpers import ALL_UNITS
 
 
@@ -33,6 +34,12 @@ from tests.helpers import ALL_UNITS
         "NVIDIA B200": "blackwell",
         "NVIDIA RTX PRO 6000 Blackwell Server Edition": "rtx-blackwell",
         "sm_120": "rtx-blackwell",
+        "AMD Instinct MI300X": "cdna3",
+        "gfx942:sramecc+:xnack-": "cdna3",
+        "AMD Instinct MI250X/MI250": "cdna2",
+        "AMD Radeon RX 7900 XTX": "rdna3",
+        "gfx1201": "rdna4",
+        "Apple M4 Max": "apple-m4",
     }.items(),
 )
 def test_names(name, expected):
@@ -46,7 +53,7 @@ def test_a_gpu_with_no_model_is_not_taken_for_another(name):
 
 
 def test_every_name_and_every_unit_is_reachable():
-    for each in architectures():
+    for each in (each for each in architectures() if each.forms):
         assert all(architecture(name) is each for name in (each.name, *each.aliases, *each.cards))
         for u in each.units:
             assert (
@@ -91,8 +98,10 @@ def test_units_are_equal_when_they_compute_alike():
 def test_whatever_shows_a_unit_shows_its_evidence():
     for u in ALL_UNITS:
         assert u.evidence in repr(u)
-        assert describe.as_data(u)["evidence"] == u.evidence
-        assert f"2^(E-{u.sum.alignment_bits})" in " ".join(describe.steps(u))
+        assert as_table(u)["evidence"] == u.evidence
+        words = " ".join(describe.steps(u))
+        assert f"2^(E-{u.sum.alignment_bits})" in words if hasattr(u.sum, "alignment_bits") else "rounded" in words
+        assert u.unknown in describe.edges(u)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +110,12 @@ def test_whatever_shows_a_unit_shows_its_evidence():
         (("h10", "fp16"), {}, "did you mean h100"),
         (("hoper", "fp16"), {}, "did you mean hopper"),
         ((100, "fp16"), {}, "not int"),
-        (("v100", "bf16"), {}, "v100 has no unit for bf16; it has fp16$"),
-        (("a100", "e4m3"), {}, "it has fp16, bf16 and tf32"),
+        (("v100", "bf16"), {}, "v100 has no unit for bf16; it has fp16, fp32 and fp64$"),
+        (("a100", "e4m3"), {}, "it has fp16, bf16, tf32, fp64 and fp32"),
         (("h100", "e4m3fnuz"), {}, "fnuz and OCP fp8 are different formats"),
+        (("mi300x", "e4m3"), {}, "convert the values to e4m3fnuz"),
+        (("mi355x", "fp16"), {}, "CDNA4 .* has no public bit-level model"),
+        (("gfx950", "fp16"), {}, "no public bit-level model"),
         (("h100", "fp16"), {"b_dtype": "bf16"}, "no unit for fp16 x bf16"),
         (("h100", "bf16"), {"accumulator": "fp16"}, "no fp16 accumulator for bf16; it has fp32"),
         (("a100", "fp16"), {"instruction": "wgmma"}, "no wgmma instruction for fp16; it has mma"),
@@ -123,13 +135,13 @@ def test_a_unit_is_frozen_and_validated():
         (u, {"k": 24}, "block must divide k"),
         (u, {"k": 0}, "k must be"),
         (u, {"evidence": "guessed"}, "evidence must be"),
-        (u, {"a": FP32}, "no wider than tf32"),
-        (u, {"accumulator": BF16}, "accumulator must be"),
+        (u, {"a": FP64}, "no wider than fp32"),
+        (u, {"accumulator": E4M3}, "accumulator must be"),
         (fp8, {"a": BF16}, "cannot be widened"),
-        (fp8.arithmetic, {"run": 3}, "run must divide"),
-        (u.sum, {"alignment_bits": 41}, "alignment_bits must be"),
+        (u.sum, {"run": 3}, "run must divide"),
+        (u.sum, {"alignment_bits": 401}, "alignment_bits must be"),
         (u.sum, {"block": 1.5}, "block must be"),
-        (u.sum, {"rounding": "rz"}, "unknown rounding"),
+        (u.sum, {"rounding": "rz"}, "rounding must be"),
     ]:
         with pytest.raises(ValueError, match=words):
             dataclasses.replace(record, **change)

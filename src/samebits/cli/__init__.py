@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from samebits import __version__
-from samebits.cli import catalog, products
+from samebits.cli import catalog, products, studies
 from samebits.cli.output import remark, take_notes
 from samebits.errors import SamebitsError
 
@@ -18,6 +18,10 @@ app = typer.Typer(
 )
 for command in (products.matmul, products.compare, products.trace, catalog.units, catalog.show):
     app.command()(command)
+study = typer.Typer(help="Experiments on rounding error.")
+for experiment in (studies.multiword, studies.error):
+    study.command()(experiment)
+app.add_typer(study, name="study")
 
 
 def _print_version(asked: bool) -> None:
@@ -37,8 +41,14 @@ def run(arguments: Sequence[str]) -> int:
     """Runs a command line and gives its exit status: 0 fine, 1 a check found a difference, 2 error."""
     try:
         status = int(app(list(arguments) or ["--help"], prog_name="samebits", standalone_mode=False) or 0)
+        sys.stdout.flush()
     except SamebitsError as error:
         message = _with_flags(str(error))
+    except OSError as error:  # the files that commands name report their own
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # the reader has seen enough, as `head` does
+            return 0
+        message = f"cannot print: {error.strerror or error}"
     except MemoryError as error:
         message = f"out of memory: {error}"
     except Exception as error:
@@ -54,17 +64,11 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    try:
-        status = run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
-    sys.exit(status)
+    sys.exit(run(sys.argv[1:]))
 
 
 def _with_flags(message: str) -> str:
     """The library's advice names Python's arguments; here they are flags."""
-    message = re.sub(r"round it with sb\.cast.*", "pass --dtype to round it", message)
+    message = re.sub(r"round it with sb\.(cast|quantize).*", "pass --dtype to round it", message)
     message = re.sub(r"\bdtype=(?:'(\w+)')?", lambda found: f"--dtype {found[1] or ''}".strip(), message)
     return message.replace("out_dtype", "--out-dtype").replace("is b transposed?", "does b need --transpose-b?")

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,7 +10,8 @@ from typer import Argument, Option
 from samebits.cli import options
 from samebits.cli.output import print_json, print_table
 from samebits.units import describe
-from samebits.units.catalog import architecture, architectures, inputs_name, unit
+from samebits.units.catalog import architecture, architectures, inputs_name, unit, units_of
+from samebits.units.storage import as_table
 from samebits.units.unit import EVIDENCE, Unit
 
 
@@ -17,38 +19,43 @@ def units(
     gpu: Annotated[str | None, Argument(help="List this GPU's units alone.")] = None, as_json: options.Json = False
 ) -> None:
     """List the GPUs, their units, and the evidence for each."""
-    chosen = architectures() if gpu is None else [architecture(gpu)]
+    chosen = [each for each in architectures() if each.forms] if gpu is None else [architecture(gpu)]
     if as_json:
-        print_json([describe.as_data(u) | {"cards": each.cards} for each in chosen for u in each.units])
+        print_json([as_table(u) | {"cards": each.cards} for each in chosen for u in each.units])
         return
     for each in chosen:
         print(textwrap.fill(f"{each.title} ({', '.join([each.name, *each.aliases])}): {', '.join(each.cards)}", 100))
-        print_table(
-            ("instruction", "inputs", "accumulator", "k", "block", "aligned bits", "evidence"), _rows(each.units)
-        )
+        print_table(("instruction", "inputs", "accumulator", "k", "kind", "block", "evidence"), _rows(each.units))
         print()
     for name, meaning in EVIDENCE.items():
         print(f"{name}: {meaning}")
 
 
 def show(
-    gpu: Annotated[str, Argument(help="A card, an architecture or a driver's device name.")],
-    dtype: Annotated[str, Option(help="The operands' format.")] = "fp16",
+    gpu: Annotated[str, Argument(help="A card, an architecture, a driver's device name or a unit file.")],
+    dtype: Annotated[str | None, Option(help="The operands' format. By default, that of the first unit.")] = None,
     b_dtype: Annotated[str | None, Option(help="B's format, where it differs from A's.")] = None,
     accumulator: options.Accumulator = "fp32",
     instruction: options.Instruction = None,
     k: options.K = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Also write the unit as a .toml file, to edit.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Say in plain words how a unit computes, and how that is known."""
-    u = unit(gpu, dtype, b_dtype=b_dtype, accumulator=accumulator, instruction=instruction, k=k)
+    first = units_of(gpu)[0]
+    a, b = (first.a, b_dtype or first.b) if dtype is None else (dtype, b_dtype)
+    u = unit(gpu, a, b_dtype=b, accumulator=accumulator, instruction=instruction, k=k)
+    if output:
+        u.save(output)
     if as_json:
-        print_json(describe.as_data(u) | {"steps": describe.steps(u), "edges": describe.edges(u)})
+        print_json(as_table(u) | {"steps": describe.steps(u), "edges": describe.edges(u)})
         return
     print(f"{u.name}\n")
     for number, step in enumerate(describe.steps(u), 1):
         print(textwrap.fill(f"{number}. {step}", 100, subsequent_indent="   "))
-    print(f"\n{describe.edges(u)}\n\n{textwrap.fill(f'Evidence: {describe.evidence(u)}', 100)}")
+    print(f"\n{textwrap.fill(describe.edges(u), 100)}\n\n{textwrap.fill(f'Evidence: {describe.evidence(u)}', 100)}")
 
 
 def _rows(units: Iterable[Unit]) -> list[tuple[object, ...]]:
@@ -56,9 +63,14 @@ def _rows(units: Iterable[Unit]) -> list[tuple[object, ...]]:
     accumulators: dict[tuple[object, ...], list[str]] = {}
     for u in units:
         through = "" if u.adder_formats == (u.a, u.b) else f" (as {u.adder_formats[0]})"
-        key = (inputs_name(u.a, u.b), u.instruction + through, u.k, u.sum.block, u.sum.alignment_bits, u.evidence)
+        key = (inputs_name(u.a, u.b), u.instruction + through, u.k, u.sum.kind, u.sum.block, u.evidence)
         accumulators.setdefault(key, []).append(u.accumulator.name)
     inputs: dict[tuple[object, ...], list[str]] = {}
     for (name, instruction, *rest), totals in accumulators.items():
         inputs.setdefault((instruction, ", ".join(totals), *rest), []).append(str(name))
-    return [(instruction, ", ".join(names), *rest) for (instruction, *rest), names in inputs.items()]
+    return [(instruction, _formats(names), *rest) for (instruction, *rest), names in inputs.items()]
+
+
+def _formats(names: list[str]) -> str:
+    same = [name for name in names if " x " not in name]
+    return f"any pair of {', '.join(same)}" if len(names) == len(same) ** 2 > 1 else ", ".join(names)

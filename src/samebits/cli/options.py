@@ -4,19 +4,30 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_FILES = "A .npy, .npz, .safetensors, CSV or text file; FILE:NAME picks one array of several."
+from samebits.errors import BadValue
+
+_FILES = "A .npy, .npz, .safetensors, .mat, CSV or text file; FILE:NAME picks one array of several."
 
 A = Annotated[str, Argument(metavar="A", help=f"The M x K matrix. {_FILES}", show_default=False)]
 B = Annotated[str, Argument(metavar="B", help="The K x N matrix.", show_default=False)]
-Gpu = Annotated[str, Option(help="A card (h100), an architecture (sm_90) or a driver's device name.")]
-Dtype = Annotated[str | None, Option(help="Round the operands to this format: fp16, bf16, tf32, e4m3 or e5m2.")]
+Gpu = Annotated[str, Option(help="A card (h100), an architecture (sm_90), a driver's device name or a unit file.")]
+Gpus = Annotated[list[str], Option("--gpu", help="GPUs or unit files, parted by commas.")]
+Dtype = Annotated[str | None, Option(help="Round the operands to this format: fp16, bf16, tf32, e4m3, mxfp8, ...")]
 OutDtype = Annotated[
     str | None, Option(help="The result's format. By default the operands', or fp32 for tf32 and 8-bit ones.")
 ]
 TransposeB = Annotated[bool, Option("--transpose-b", help="B is stored as N x K, as a linear layer's weight is.")]
-Accumulator = Annotated[str, Option(help="The format of the running sum: fp32 or fp16.")]
-Instruction = Annotated[str | None, Option(help="mma, wgmma or tcgen05. By default, the vendor library's.")]
+Accumulator = Annotated[str, Option(help="The format of the running sum: fp32, fp16 or bf16.")]
+Instruction = Annotated[str | None, Option(help="mma, wgmma, tcgen05, mfma, ... By default, the vendor library's.")]
 K = Annotated[int | None, Option("--k", help="The instruction's K. By default, its largest.")]
-Engine = Annotated[str, Option(help="auto, reference, or one build: avx512, avx2, neon, baseline.")]
+Engine = Annotated[str, Option(help="auto, cuda, reference, or one CPU build: avx512, avx2, neon, baseline.")]
 Threads = Annotated[int | None, Option(help="The most threads to use. By default, one for each CPU.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def items(given: list[str], flag: str) -> list[str]:
+    """The values of a flag that takes commas and may be repeated."""
+    found = [item.strip() for each in given for item in each.split(",") if item.strip()]
+    if not found:
+        raise BadValue(f"{flag} needs at least one value")
+    return found

@@ -31,6 +31,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def figure(error: float | None) -> str:
+    return "undefined" if error is None else f"{error:.2e}"
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 

@@ -9,17 +9,18 @@ import numpy as np
 from typer import Option
 
 import samebits as sb
-from samebits.cli import options
-from samebits.cli.output import note, print_json, print_table, printable, progress
+from samebits.cli import inputs, options
+from samebits.cli.output import figure, note, print_json, print_table, printable, progress
 from samebits.errors import BadFile, BadValue
-from samebits.files.matrices import check_destination, locate, read_matrix, write_matrix
+from samebits.files.matrices import check_destination, locate, write_matrix
 from samebits.formats.arrays import Array
 from samebits.formats.format import as_format
+from samebits.formats.scaling import held, quantized
 from samebits.gemm import comparing
 from samebits.gemm.exact import exact_product
-from samebits.gemm.products import rounded, unit_for
+from samebits.gemm.products import unit_for
 from samebits.gemm.shapes import result_shape
-from samebits.units.describe import as_data
+from samebits.units.storage import as_table
 
 
 def matmul(
@@ -41,14 +42,14 @@ def matmul(
     as_json: options.Json = False,
 ) -> None:
     """Compute A @ B with a GPU's bits, as one ascending chain of its matrix instructions."""
-    x, y = _operands(a, b, dtype, transpose_b)
+    x, y = inputs.operands(a, b, dtype, transpose_b)
     unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
     shape = result_shape(x.shape, y.shape)
     if output:
         check_destination(output, len(shape))
         if output.exists() and any(output.samefile(locate(spec)[0]) for spec in (a, b, bias) if spec):
             raise BadFile(f"cannot write {output}: it is one of the inputs")
-    added = None if bias is None else _bias(bias, shape)
+    added = None if bias is None else inputs.bias(bias, unit.a, shape)
     with progress(f"multiplying as {gpu}"):
         d = np.asarray(
             sb.matmul(x, y, gpu=unit, bias=added, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads)
@@ -59,10 +60,14 @@ def matmul(
     name, digest = as_format(d.dtype).name, comparing.sha256(d)
     if as_json:
         where = {"output": str(output)} if output else {"values": _json_values(sb.cast(d, "fp64").tolist())}
-        print_json({"gpu": gpu, "unit": as_data(unit), "shape": d.shape, "dtype": name, "sha256": digest, **where})
+        print_json({"gpu": gpu, "unit": as_table(unit), "shape": d.shape, "dtype": name, "sha256": digest, **where})
         return
     if not output:
-        print(np.array2string(np.asarray(sb.cast(d, "fp32")), floatmode="unique", max_line_width=120))
+        print(
+            np.array2string(
+                np.asarray(sb.cast(d, "fp64" if d.itemsize == 8 else "fp32")), floatmode="unique", max_line_width=120
+            )
+        )
     print(printable(f"{output or 'result'}: {' x '.join(map(str, d.shape)) or 'one'} {name}, sha256 {digest}"))
     print(f"unit: {unit.name} ({unit.evidence})")
 
@@ -70,7 +75,7 @@ def matmul(
 def compare(
     a: options.A,
     b: options.B,
-    gpu: Annotated[list[str], Option(help="GPUs, parted by commas. Each is compared with the first.")],
+    gpu: options.Gpus,
     dtype: options.Dtype = None,
     out_dtype: options.OutDtype = None,
     transpose_b: options.TransposeB = False,
@@ -80,24 +85,21 @@ def compare(
     as_json: options.Json = False,
 ) -> int:
     """Compute A @ B as several GPUs do, and measure each against the exact product and the first GPU."""
-    names = [name.strip() for names in gpu for name in names.split(",") if name.strip()]
-    if not names:
-        raise BadValue("--gpu needs at least one name, as in --gpu a100,h100")
-    x, y = _operands(a, b, dtype, transpose_b)
+    names = options.items(gpu, "--gpu")
+    x, y = inputs.operands(a, b, dtype, transpose_b)
     units = [unit_for(x, y, name, dtype) for name in names]
     with progress(f"multiplying as {', '.join(names)}"):
-        x, y = rounded(x, units[0].a), rounded(y, units[0].b)
         results = (
             np.asarray(sb.matmul(x, y, gpu=u, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads))
             for u in units
         )
-        first, exact = next(results), exact_product(x, y)
+        first, exact = next(results), exact_product(held(x, units[0].a, -1), held(y, units[0].b, max(-2, -y.ndim)))
         found = [comparing.compare(first, first, exact), *(comparing.compare(d, first, exact) for d in results)]
 
     out = as_format(first.dtype)
     rows = list(zip(names, units, found, strict=True))
     if as_json:
-        gpus = [{"gpu": name, "unit": as_data(u), **dataclasses.asdict(each)} for name, u, each in rows]
+        gpus = [{"gpu": name, "unit": as_table(u), **dataclasses.asdict(each)} for name, u, each in rows]
         print_json({"shape": first.shape, "outputs": first.size, "dtype": out.name, "gpus": gpus})
     else:
         print(f"{first.size:,} outputs in {out}. Errors are against the exact product of the {units[0].a} operands.")
@@ -133,36 +135,22 @@ def trace(
     as_json: options.Json = False,
 ) -> None:
     """Follow one output of A @ B through a GPU's unit, step by step."""
-    x, y = _operands(a, b, dtype, transpose_b)
+    x, y = inputs.operands(a, b, dtype, transpose_b)
     unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
     if x.ndim == y.ndim == 2 and x.shape == y.shape and 1 in x.shape:  # two vectors, saved the same way
         x, y = x.ravel(), y.ravel()
     result_shape(x.shape, y.shape)
-    left, right = rounded(_line(x, row, "row"), unit.a), rounded(_line(y.T, column, "column"), unit.b)
-    steps = sb.trace(left, right, c if dtype is None else sb.cast(c, unit.accumulator), unit=unit)
+    (left, scale_a), (right, scale_b) = (
+        quantized(line, format, 0) if format.scale else (sb.cast(line, format), ())
+        for line, format in ((_line(x, row, "row"), unit.a), (_line(y.T, column, "column"), unit.b))
+    )
+    steps = sb.trace(
+        left, right, c if dtype is None else sb.cast(c, unit.accumulator), unit=unit, scale_a=scale_a, scale_b=scale_b
+    )
     if as_json:
-        print_json({"gpu": gpu, "unit": as_data(unit), **steps.as_data()})
+        print_json({"gpu": gpu, "unit": as_table(unit), **steps.as_data()})
     else:
         print(steps)
-
-
-def _operands(a: str, b: str, dtype: str | None, transpose_b: bool) -> tuple[Array, Array]:
-    format = None if dtype is None else as_format(dtype)
-    x, y = read_matrix(a, format, note), read_matrix(b, format, note)
-    for spec, matrix in ((a, x), (b, y)):
-        if format and matrix.dtype == format.word:
-            note(f"{spec}: its {matrix.dtype.name} values are taken as numbers, not as bit patterns")
-    return x, y.swapaxes(-1, -2) if transpose_b and y.ndim > 1 else y
-
-
-def _bias(spec: str, shape: tuple[int, ...]) -> Array:
-    """Text cannot tell a vector from a column, which is how NumPy saves one."""
-    bias = read_matrix(spec, None, note)
-    is_text = locate(spec)[0].suffix.lower() not in (".npy", ".npz", ".safetensors")
-    if not is_text or bias.shape != (*shape[-1:], 1):
-        return bias
-    note(f"{spec}: its {len(bias)} values are taken as one for each column of the result")
-    return bias.ravel()
 
 
 def _line(matrix: Array, index: int, kind: str) -> Array:
@@ -175,8 +163,8 @@ def _line(matrix: Array, index: int, kind: str) -> Array:
 
 
 def _figures(found: comparing.Comparison) -> tuple[object, ...]:
-    relative = "undefined" if found.relative_error is None else f"{found.relative_error:.2e}"
-    return f"{found.max_error:.2e}", relative, f"{found.differing:,}", f"{found.max_ulps:,}", found.sha256[:16]
+    errors = map(figure, (found.max_error, found.relative_error))
+    return *errors, f"{found.differing:,}", f"{found.max_ulps:,}", found.sha256[:16]
 
 
 def _json_values(values: Any) -> Any:

@@ -7,13 +7,21 @@ import numpy as np
 
 from samebits.compiled import BUILDS
 from samebits.engines import cpu, reference
-from samebits.engines.product import Engine
+from samebits.engines.product import Engine, Product
 from samebits.errors import BadValue, listed
+
+
+def _cuda(product: Product, threads: int) -> None:
+    from samebits.engines import cuda
+
+    cuda.run(product, threads)
+
 
 _ENGINES: dict[str, Engine] = {
     "auto": functools.partial(cpu.run, BUILDS[0]),
     "cpu": functools.partial(cpu.run, BUILDS[0]),
     **{build: functools.partial(cpu.run, build) for build in BUILDS},
+    "cuda": _cuda,
     "reference": reference.run,
 }
 

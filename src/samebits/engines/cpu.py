@@ -1,21 +1,19 @@
 """The compiled engine, and the threads that run it."""
 
 import contextlib
-import functools
 import queue
 import threading
 
 from samebits.compiled import core
+from samebits.engines.native import unit_fields
 from samebits.engines.product import Coded, Product
 from samebits.formats.arrays import Array
-from samebits.formats.casting import native_format
-from samebits.units.arithmetic import Widened
-from samebits.units.unit import Unit
+from samebits.formats.casting import format_fields
 
 # Work is counted in multiply-adds, with this much more for each element that is read or written.
 _WORK_PER_ELEMENT = 16
 _WORK_PER_THREAD = 1 << 22  # less is not worth a thread's start
-_BRIEF_WORK = 1 << 26  # done so soon that Ctrl-C can wait
+_BRIEF_WORK = 1 << 25  # done so soon that Ctrl-C can wait
 
 
 def run(build: str, product: Product, threads: int) -> None:
@@ -23,8 +21,10 @@ def run(build: str, product: Product, threads: int) -> None:
     elements = p.a.words.size + p.b.words.size + p.d.words.size
     work = p.d.words.size * p.a.words.shape[-1] + _WORK_PER_ELEMENT * elements
     threads = max(1, min(threads, work // _WORK_PER_THREAD))
-    c, bias = (_native(x) if x else None for x in (p.c, p.bias))
-    job = core.Job(_native_unit(p.unit), _native(p.a), _native(p.b), c, bias, _native(p.d), p.saturates, build, threads)
+    c, bias, a_scales, b_scales = (_native(x) if x else None for x in (p.c, p.bias, p.a_scales, p.b_scales))
+    order = p.unit.full_order if p.unit.order else []
+    a, b, d = map(_native, (p.a, p.b, p.d))
+    job = core.Job(unit_fields(p.unit), order, a, b, c, bias, a_scales, b_scales, d, p.saturates, build, threads)
     if threads == 1 and work <= _BRIEF_WORK:
         job.work()
     else:
@@ -65,14 +65,5 @@ def _work_in_threads(job: core.Job, count: int) -> None:
             worker.join()
 
 
-def _native(x: Coded) -> tuple[Array, core.Format]:
-    return x.words, native_format(x.format)
-
-
-@functools.lru_cache(maxsize=256)
-def _native_unit(unit: Unit) -> core.Unit:
-    s = unit.sum
-    rule = core.AlignedSum(s.block, s.alignment_bits, s.exponent_floor, s.result_bits, core.Rounding[s.rounding])
-    a, b = map(native_format, unit.adder_formats)
-    run = unit.arithmetic.run if isinstance(unit.arithmetic, Widened) else 0
-    return core.Unit(rule, a, b, native_format(unit.accumulator), unit.k, run)
+def _native(x: Coded) -> tuple[Array, tuple[int, ...]]:
+    return x.words, format_fields(x.format)

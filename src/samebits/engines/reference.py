@@ -2,24 +2,28 @@
 
 import numpy as np
 
-from samebits.engines.product import Coded, Product
+from samebits.engines.product import Coded, Product, bias_format
 from samebits.formats.format import FP32
-from samebits.reference.dot import dot
+from samebits.reference.dot import dot, operands
 from samebits.reference.numbers import ZERO, Number, decode, encode, round_into, total
 
 
 def run(product: Product, threads: int) -> None:
-    a, b, d = product.a, product.b, product.d
+    p, unit, d = product, product.unit, product.d
     for item in np.ndindex(d.words.shape[:-2]):
-        columns = [[decode(word, b.format) for word in column] for column in b.words[item].T.tolist()]
-        for i, words in enumerate(a.words[item]):
-            row = [decode(word, a.format) for word in words.tolist()]
+        columns = [
+            operands(words.tolist(), p.b_scales.words[item][:, j].tolist() if p.b_scales else (), unit.b, unit)
+            for j, words in enumerate(p.b.words[item].T)
+        ]
+        for i, words in enumerate(p.a.words[item]):
+            row = operands(words.tolist(), p.a_scales.words[item][i].tolist() if p.a_scales else (), unit.a, unit)
             for j, column in enumerate(columns):
                 at = (*item, i, j)
-                x = dot(row, column, _number(product.c, at) if product.c else ZERO, product.unit)
-                if product.bias:
-                    x = round_into(total([x, _number(product.bias, at)]), FP32, "nearest_even")
-                d.words[at] = encode(round_into(x, d.format, "nearest_even"), d.format, product.saturates)
+                x = dot(row, column, _number(p.c, at) if p.c else ZERO, unit)
+                if p.bias:
+                    x = round_into(total([x, _number(p.bias, at)]), bias_format(unit), "nearest_even")
+                    x = decode(unit.edges.nan, FP32) if x.kind == "nan" else x
+                d.words[at] = encode(round_into(x, d.format, "nearest_even"), d.format, p.saturates)
 
 
 def _number(x: Coded, at: tuple[int, ...]) -> Number:

@@ -16,14 +16,14 @@ import numpy as np
 import safetensors
 
 from samebits.errors import BadFile, listed, suggestion
-from samebits.formats.arrays import Array
-from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format
+from samebits.formats.arrays import MAX_DIMENSIONS, Array
+from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, Format
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_NPY_HEADER = 10_000  # NumPy's own limit
-_MAX_DIMENSIONS = 32
 _SAFETENSORS_FORMATS = {
     "BF16": BF16,
+    "F8_E8M0": E8M0,
     "F8_E4M3": E4M3,
     "F8_E5M2": E5M2,
     "F8_E4M3FNUZ": E4M3FNUZ,
@@ -56,7 +56,7 @@ def read_npz(path: Path, name: str | None, hint: Format | None) -> Array:
                 raise BadFile(
                     "it is a zip file with no .npy arrays; save a workbook as CSV, and tensors as .safetensors"
                 )
-            entry = archive.getinfo(_choose(name, names, path) + ".npy")
+            entry = archive.getinfo(choose(name, names, path) + ".npy")
             with archive.open(entry) as stream:
                 return read_npy(stream, entry.file_size, hint)
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError) as error:
@@ -67,7 +67,7 @@ def read_safetensors(path: Path, name: str | None) -> Array:
     """The library checks the file. The bytes are read here, because its NumPy reader lacks fp8."""
     try:
         with safetensors.safe_open(path, "np") as file:
-            name = _choose(name, file.keys(), path)
+            name = choose(name, file.keys(), path)
     except safetensors.SafetensorError as error:
         raise BadFile(f"it is truncated, or its header does not match its contents ({error})") from None
     with path.open("rb") as stream:
@@ -77,7 +77,7 @@ def read_safetensors(path: Path, name: str | None) -> Array:
         return _array(stream, last - first, _safetensors_type(entry["dtype"]), tuple(entry["shape"]), "C")
 
 
-def _choose(name: str | None, names: Collection[str], path: Path) -> str:
+def choose(name: str | None, names: Collection[str], path: Path) -> str:
     if name is not None and name in names:
         return name
     if not names:
@@ -100,9 +100,12 @@ def _npy_type(descr: object, hint: Format | None) -> np.dtype[Any]:
     if descr in ("<f1", "|f1"):
         return E5M2.dtype
     if descr in ("<V1", "|V1"):
-        if hint and hint.word.itemsize == 1:
+        if hint and hint.word.itemsize == 1 and hint.dtype != E5M2.dtype:
             return hint.dtype
-        raise BadFile("it holds 8-bit values, and .npy does not say of which format; name it, as in --dtype e4m3")
+        raise BadFile(
+            "it holds 8-bit values other than e5m2, and .npy does not say which; "
+            "name the format, as in --dtype e4m3 or FILE.npy:e4m3, or use .safetensors"
+        )
     if descr == "|O":
         raise BadFile("it holds pickled Python objects, which are never read")
     raise BadFile(f"it holds {str(descr)[:60]}, not real numbers")
@@ -121,18 +124,22 @@ def _safetensors_type(name: str) -> np.dtype[Any]:
 def _array(stream: IO[bytes], available: int, dtype: np.dtype[Any], shape: object, order: Any) -> Array:
     if not isinstance(shape, tuple) or not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
         raise BadFile("its header has no valid shape")
-    if len(shape) > _MAX_DIMENSIONS:
-        raise BadFile(f"it has {len(shape)} dimensions, and the limit is {_MAX_DIMENSIONS}")
+    if len(shape) > MAX_DIMENSIONS:
+        raise BadFile(f"it has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
     size = math.prod(shape) * dtype.itemsize
     if size > available:
         raise BadFile(f"it is truncated: its header claims {size:,} bytes, for shape {shape}, but {available:,} follow")
-    if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-        raise BadFile(f"its header claims {size:,} bytes, which is more than this machine's memory")
+    check_memory(size)
     data = _take(stream, size)
     try:
         return np.frombuffer(data, dtype).reshape(shape, order=order)
     except ValueError:
         raise BadFile(f"its shape {shape} is larger than any array can be") from None
+
+
+def check_memory(size: int) -> None:
+    if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise BadFile(f"its header claims {size:,} bytes, which is more than this machine's memory")
 
 
 def _take(stream: IO[bytes], size: int) -> bytearray:

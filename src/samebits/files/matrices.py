@@ -9,19 +9,18 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from samebits.atomic import replacing
 from samebits.errors import BadFile, listed
-from samebits.files import binary, text
-from samebits.files.atomic import replacing
+from samebits.files import binary, matlab, text
 from samebits.formats.arrays import Array, to_numpy
 from samebits.formats.casting import round_to
-from samebits.formats.format import FP32, FP64, Format
+from samebits.formats.format import FORMATS, FP32, FP64, Format
 
 Note = Callable[[str], None]
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 _SUFFIXES = (".npy", ".npz", ".safetensors", *_DELIMITERS)
 _NOT_READ = {
-    b"MATLAB ": "it is a MATLAB .mat file; save the matrix with writematrix",
     b"\x89HDF": "it is an HDF5 file; save the matrix as .npy",
     b"\xd0\xcf\x11\xe0": "it is an Excel workbook; save the sheet as CSV",
     b"\x1f\x8b": "it is compressed with gzip; unpack it first",
@@ -61,20 +60,24 @@ def _read(path: Path, name: str | None, hint: Format | None, note: Note) -> Arra
             return binary.read_npz(path, name, hint)
         if suffix == ".safetensors" and not start.startswith((binary.NPY_MAGIC, b"version")):
             return binary.read_safetensors(path, name)
+        if start.startswith(b"MATLAB ") or (suffix == ".mat" and b"\0" in start[:8] and not start.startswith(b"\x89")):
+            return matlab.read_mat(path, name, start)
         for magic, reason in _NOT_READ.items():
             if start.startswith(magic):
                 raise BadFile(reason)
         is_npy = start.startswith(binary.NPY_MAGIC)
         if not is_npy and suffix in (".npy", ".npz"):
             raise BadFile(f"it is truncated, or is not a {suffix} file")
-        if name is not None:
+        if is_npy and name and name in (short := {f.name: f for f in FORMATS if f.word.itemsize == 1}):
+            hint, name = short[name], None
+        if is_npy and name is not None:
             raise BadFile(f"it holds one array with no name, so leave out ':{name}'")
         if is_npy and stat.S_ISREG(status.st_mode):
             stream.seek(0)
             return binary.read_npy(stream, status.st_size, hint)
         if status.st_size > text.MAX_BYTES or len(data := start + stream.read(text.MAX_BYTES)) > text.MAX_BYTES:
             raise BadFile(f"text and pipes are read up to {text.MAX_BYTES >> 20} MiB; save it as a .npy file")
-        return binary.read_npy(io.BytesIO(data), len(data), hint) if is_npy else text.read_text(data, note)
+        return binary.read_npy(io.BytesIO(data), len(data), hint) if is_npy else text.read_text(data, note, name)
 
 
 def check_destination(path: Path, ndim: int) -> None:

@@ -1,18 +1,19 @@
 """NumPy arrays inside; whatever kind of array the caller uses outside."""
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samebits.errors import BadType, BadValue
-from samebits.formats.format import as_format
+from samebits.formats.format import format_of, type_name
 
 Array: TypeAlias = NDArray[Any]
+MAX_DIMENSIONS = 32
 
 
-def is_tensor(x: object) -> bool:
+def is_tensor(x: object) -> TypeGuard[Any]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
@@ -41,6 +42,7 @@ def to_numpy(x: object, name: str) -> Array:
     if not is_real(array.dtype) and not (array.dtype == object and all(map(_is_number, array.flat))):
         found = type(x).__name__ if array.dtype == object and not array.ndim else array.dtype.name
         raise BadType(f"{name} must hold real numbers, not {found}")
+    _check_dimensions(array, name)
     if not array.dtype.isnative:
         array = array.byteswap().view(array.dtype.newbyteorder())
     return array if array.flags.aligned else array.copy()
@@ -57,15 +59,32 @@ def like(result: Array, *given: object) -> Any:
 
 
 def _is_number(x: object) -> bool:
-    return hasattr(x, "as_integer_ratio")
+    return isinstance(x, np.integer) or hasattr(x, "as_integer_ratio")
+
+
+def byte_strides(x: Any) -> tuple[int, ...]:
+    return tuple(step * x.element_size() for step in x.stride()) if is_tensor(x) else tuple(x.strides)
+
+
+def _check_dimensions(x: Any, name: str) -> None:
+    if x.ndim > MAX_DIMENSIONS:
+        raise BadValue(f"{name} has {x.ndim} dimensions, and the limit is {MAX_DIMENSIONS}")
+
+
+def check_dense(tensor: Any, name: str) -> None:
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise BadType(f"{name} must be a dense tensor that holds its data")
+    _check_dimensions(tensor, name)
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
-        raise BadType(f"{name} must be a dense tensor that holds its data")
+    check_dense(tensor, name)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    if not tensor.is_floating_point():
+    if format := format_of(tensor.dtype):
+        words = tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+        return np.asarray(words.numpy()).view(format.dtype)
+    try:
         return np.asarray(tensor.numpy())
-    words = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    return np.asarray(words.numpy()).view(as_format(tensor.dtype).dtype)
+    except (TypeError, RuntimeError):
+        packed = "; unpack it to one ml_dtypes value a byte" if type_name(tensor.dtype).endswith("_x2") else ""
+        raise BadType(f"{name} must hold real numbers, one an element, not {type_name(tensor.dtype)}{packed}") from None

@@ -10,7 +10,7 @@ import numpy as np
 from samebits.compiled import BUILDS, core, in_default_fp_state
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array, is_literal, like, to_numpy
-from samebits.formats.format import FP32, FP64, Format, Rounding, as_format, as_rounding, format_of
+from samebits.formats.format import FP32, FP64, ROUNDINGS, Format, Rounding, as_format, as_rounding, format_of
 
 _CHUNK = 1 << 15  # elements at a time: the temporaries stay in cache, and Ctrl-C is seen
 
@@ -27,8 +27,13 @@ def cast(x: Any, dtype: Any, *, rounding: Rounding = "nearest_even", saturate: b
 
     Returns:
         A new array of x's kind. A NaN comes back quiet, with its sign and the payload bits that fit.
+        The 4- and 6-bit formats always saturate, refuse NaN, and come back as NumPy arrays.
     """
-    return like(round_to(to_numbers(x, "x"), as_format(dtype), as_rounding(rounding), bool(saturate)), x)
+    format = as_format(dtype)
+    if format.scale:
+        raise BadValue(f"{format} needs scales beside its values; sb.quantize makes both")
+    result = round_to(to_numbers(x, "x"), format, as_rounding(rounding), bool(saturate))
+    return like(result) if format.specials == "none" else like(result, x)
 
 
 @in_default_fp_state
@@ -56,7 +61,9 @@ def round_to(
     with np.nditer([x, out], flags, modes, buffersize=_CHUNK) as chunks, np.errstate(all="ignore"):
         for values, codes in chunks:
             words[: len(values)].view(wide.dtype)[:] = values if exact else _to_float64(values, target, rounding)
-            core.encode(words, native_format(target), core.Rounding[rounding], saturate, build)
+            if target.specials == "none" and np.isnan(words.view(wide.dtype)[: len(values)]).any():
+                raise BadValue(f"{target} has no NaN, and there is one among the values")
+            core.encode(words, format_fields(target), ROUNDINGS.index(rounding), saturate, build)
             codes[:] = words[: len(values)]
     return out.view(target.dtype)
 
@@ -66,7 +73,11 @@ def exactly(x: Array, target: Format, name: str, advice: str) -> Array:
     """x in the target format, which must hold every one of its values."""
     if x.dtype == target.dtype:
         return x
-    rounded = round_to(x, target)
+    if target.fraction_bits:
+        rounded = round_to(x, target)
+    else:
+        with np.errstate(all="ignore"):
+            rounded = round_to(x, FP64).astype(target.dtype)
     above, below, kept = round_to(x, FP64, "up"), round_to(x, FP64, "down"), round_to(rounded, FP64)
     changed = ((above != kept) | (below != kept)) & ~np.isnan(above)
     if changed.any():
@@ -75,8 +86,10 @@ def exactly(x: Array, target: Format, name: str, advice: str) -> Array:
 
 
 @functools.cache
-def native_format(f: Format) -> core.Format:
-    return core.Format(f.exponent_bits, f.fraction_bits, f.bias, f.padding, core.Specials[f.specials], f.max_code)
+def format_fields(f: Format) -> tuple[int, ...]:
+    """A format as the numbers that csrc/arithmetic/types.hpp reads."""
+    specials = ("ieee", "fn", "fnuz", "none").index(f.specials)
+    return f.exponent_bits, f.fraction_bits, f.bias, f.padding, specials, f.max_code
 
 
 def _to_float64(x: Array, target: Format, rounding: Rounding) -> Array:
@@ -112,8 +125,11 @@ def _nearest_and_excess(x: Array) -> tuple[Array, Array]:
 
 def _place(number: Any) -> tuple[float, float]:
     """`_nearest_and_excess` for one Python number."""
+    number = int(number) if isinstance(number, np.integer) else number
     try:
         near = float(number)
+    except ValueError:  # a signalling Decimal
+        near = math.nan
     except OverflowError:
         near = math.inf if number > 0 else -math.inf
     if math.isnan(near) or near == number:

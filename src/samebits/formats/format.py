@@ -1,6 +1,7 @@
 """A number format is a record of parameters, so that one routine serves them all."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -16,8 +17,10 @@ ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 class Format:
     """Sign, exponent and fraction fields, with subnormals.
 
-    `specials` says which codes are not numbers: IEEE's, only an all-ones NaN (`fn`), or only a NaN
-    in place of -0 (`fnuz`). `padding` counts unused low bits of the word that holds a code.
+    `specials` says which codes are not numbers: IEEE's, only an all-ones NaN (`fn`), only a NaN in
+    place of -0 (`fnuz`), or none. `padding` counts unused low bits of the word that holds a code. With
+    no fraction bits, a format is a bare power of two: it has no sign and no zero. In a block-scaled
+    format, each `scale_block` values along K share one number of the format `scale`.
     """
 
     name: str
@@ -25,8 +28,10 @@ class Format:
     exponent_bits: int
     fraction_bits: int
     bias: int
-    specials: Literal["ieee", "fn", "fnuz"] = "ieee"
+    specials: Literal["ieee", "fn", "fnuz", "none"] = "ieee"
     padding: int = 0
+    scale: "Format | None" = None
+    scale_block: int = 0
 
     def __str__(self) -> str:
         return self.name
@@ -50,24 +55,29 @@ class Format:
 
     @cached_property
     def min_exponent(self) -> int:
-        return 1 - self.bias
+        return (self.fraction_bits > 0) - self.bias
 
     @cached_property
     def max_code(self) -> int:
         """The code of the largest finite value, without padding."""
-        reserved = {"ieee": 1 << self.fraction_bits, "fn": 1, "fnuz": 0}[self.specials]
+        reserved = {"ieee": 1 << self.fraction_bits, "fn": 1, "fnuz": 0, "none": 0}[self.specials]
         return self.sign_bit - 1 - reserved
 
     @cached_property
     def word(self) -> np.dtype[Any]:
         """The unsigned type that holds a code."""
-        return np.dtype(f"u{(self.exponent_bits + self.fraction_bits + self.padding) // 8 + 1}")
+        return np.dtype(f"u{(self.exponent_bits + self.fraction_bits + self.padding + 7) // 8}")
+
+    @cached_property
+    def largest(self) -> float:
+        """The largest finite value."""
+        field, fraction = divmod(self.max_code, 1 << self.fraction_bits)
+        return math.ldexp((1 << self.fraction_bits) + fraction, field - self.bias - self.fraction_bits)
 
     def holds(self, other: "Format") -> bool:
         """Whether every finite value of `other` is a value of this format."""
-        top, other_top = ((f.max_code >> f.fraction_bits) - f.bias for f in (self, other))
         finest, other_finest = (f.min_exponent - f.fraction_bits for f in (self, other))
-        return self.fraction_bits >= other.fraction_bits and top >= other_top and finest <= other_finest
+        return self.fraction_bits >= other.fraction_bits and self.largest >= other.largest and finest <= other_finest
 
     def hex(self, code: int) -> str:
         return f"0x{code:0{2 * self.word.itemsize}x}"
@@ -82,19 +92,42 @@ E4M3 = Format("e4m3", "float8_e4m3fn", 4, 3, 7, "fn")
 E5M2 = Format("e5m2", "float8_e5m2", 5, 2, 15)
 E4M3FNUZ = Format("e4m3fnuz", "float8_e4m3fnuz", 4, 3, 8, "fnuz")
 E5M2FNUZ = Format("e5m2fnuz", "float8_e5m2fnuz", 5, 2, 16, "fnuz")
-FORMATS = (FP64, FP32, TF32, BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
+E3M2 = Format("e3m2", "float6_e3m2fn", 3, 2, 3, "none")
+E2M3 = Format("e2m3", "float6_e2m3fn", 2, 3, 1, "none")
+E2M1 = Format("e2m1", "float4_e2m1fn", 2, 1, 1, "none")
+FORMATS = (FP64, FP32, TF32, BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E3M2, E2M3, E2M1)
 
-_BY_TYPE = {f.type_name: f for f in FORMATS if not f.padding}
+E8M0 = Format("e8m0", "float8_e8m0fnu", 8, 0, 127, "fn")
+SCALED_FORMATS = tuple(
+    replace(values, name=name, scale=scale, scale_block=block)
+    for name, values, scale, block in [
+        ("mxfp8", E4M3, E8M0, 32),
+        ("mxfp8_e5m2", E5M2, E8M0, 32),
+        ("mxfp6", E2M3, E8M0, 32),
+        ("mxfp6_e3m2", E3M2, E8M0, 32),
+        ("mxfp4", E2M1, E8M0, 32),
+        ("mxfp4_16", E2M1, E8M0, 16),
+        ("nvfp4", E2M1, E4M3, 16),
+    ]
+)
+
+_BY_TYPE = {f.type_name: f for f in (*FORMATS, E8M0) if not f.padding}
 _BY_NAME = (
-    {f.name: f for f in FORMATS}
-    | _BY_TYPE
-    | {"half": FP16, "single": FP32, "double": FP64, "tensorfloat32": TF32, "e4m3fn": E4M3}
+    {f.name: f for f in (*FORMATS, *SCALED_FORMATS)}
+    | {name: f for name, f in _BY_TYPE.items() if f != E8M0}
+    | {"half": FP16, "single": FP32, "double": FP64, "tensorfloat32": TF32, "xf32": TF32, "e4m3fn": E4M3}
+    | {"mxfp8_e4m3": SCALED_FORMATS[0], "mxfp6_e2m3": SCALED_FORMATS[2]}
 )
 
 
-def format_of(dtype: np.dtype[Any]) -> Format | None:
-    """The format of an array's elements, if it is one of ours."""
-    return _BY_TYPE.get(dtype.type.__name__)
+def type_name(dtype: Any) -> str:
+    """The name that NumPy and torch share for a dtype of either."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def format_of(dtype: Any) -> Format | None:
+    """The format of an array's or a tensor's elements, if it is one of ours."""
+    return _BY_TYPE.get(type_name(dtype))
 
 
 def as_format(dtype: object) -> Format:
@@ -110,7 +143,9 @@ def as_format(dtype: object) -> Format:
     else:
         raise BadType(f"a format is a dtype or a name such as 'bf16', not {type(dtype).__name__}")
     if name not in _BY_NAME:
-        raise BadValue(f"unknown format {name[:60]!r}{suggestion(name, _BY_NAME)}; choose {listed(FORMATS)}")
+        raise BadValue(
+            f"unknown format {name[:60]!r}{suggestion(name, _BY_NAME)}; choose {listed(FORMATS + SCALED_FORMATS)}"
+        )
     return _BY_NAME[name]
 
 

@@ -35,17 +35,24 @@ def compare(result: Array, other: Array, exact: Array) -> Comparison:
     format, values = as_format(result.dtype), round_to(result, FP64)
     finite = np.isfinite(values) & np.isfinite(exact)
     errors = values[finite] - exact[finite]
-    error, size = float(np.linalg.norm(errors)), float(np.linalg.norm(exact[finite]))
+    error, size = norm(errors), norm(exact[finite])
     differing = result.view(format.word) != other.view(format.word)
     numbers = differing & ~np.isnan(values) & ~np.isnan(round_to(other, FP64))
+    ranks = _rank(result[numbers], format), _rank(other[numbers], format)
     return Comparison(
         max_error=float(np.abs(errors).max(initial=0)),
         relative_error=error / size if size else None if error else 0.0,
         not_finite=int(np.count_nonzero(~np.isfinite(values))),
         differing=int(np.count_nonzero(differing)),
-        max_ulps=int(np.abs(_rank(result[numbers], format) - _rank(other[numbers], format)).max(initial=0)),
+        max_ulps=int((np.maximum(*ranks) - np.minimum(*ranks)).max(initial=0)),
         sha256=sha256(result),
     )
+
+
+def norm(x: Array) -> float:
+    """Frobenius's, scaled so that no square overflows."""
+    top = float(np.abs(x).max(initial=0))
+    return top * float(np.linalg.norm(x / top)) if top else 0.0
 
 
 def sha256(x: Array) -> str:
@@ -54,6 +61,7 @@ def sha256(x: Array) -> str:
 
 
 def _rank(x: Array, format: Format) -> Array:
-    """Each value's place among the format's values, with both zeros at 0."""
-    codes = x.view(format.word).astype(np.int64)
-    return np.where(codes >= format.sign_bit, format.sign_bit - codes, codes)
+    """Each value's place among the format's values, with both zeros in the middle."""
+    codes = x.view(format.word).astype(np.uint64)
+    size = codes & (format.sign_bit - 1)
+    return np.where(codes == size, format.sign_bit + size, format.sign_bit - size)

@@ -5,15 +5,18 @@ import math
 import numpy as np
 
 from samebits.compiled import in_default_fp_state
+from samebits.errors import BadValue
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64
 from samebits.gemm.shapes import result_shape
 
+_MAX_DIGITS = 40  # the time grows as its square; float32's whole range needs about 14
+
 
 @in_default_fp_state
 def exact_product(a: Array, b: Array) -> Array:
-    """a @ b for operands no wider than float32, summed exactly however it cancels, then brought to
+    """a @ b summed exactly however it cancels, then brought to
     float64 within its last bit. An output that an Inf or NaN reaches is NaN.
 
     The operands are cut into digits so short that float64 BLAS multiplies them without rounding
@@ -30,7 +33,8 @@ def exact_product(a: Array, b: Array) -> Array:
             if 0 <= level - i < len(ys):
                 carry = carry + np.matmul(x, ys[level - i]).astype(np.int64)
         higher = (carry + (1 << width - 1)) >> width  # digits of either sign cannot cancel each other
-        result += np.ldexp((carry - (higher << width)).astype(np.float64), x_place + y_place + level * width)
+        with np.errstate(over="ignore", invalid="ignore"):
+            result += np.ldexp((carry - (higher << width)).astype(np.float64), x_place + y_place + level * width)
         carry, level = higher, level + 1
     if np.isfinite(a).all() and np.isfinite(b).all():
         return result
@@ -47,6 +51,8 @@ def _digits(x: Array, width: int) -> tuple[list[Array], int]:
     digits: list[Array] = []
     while rest.any():
         place -= width
+        if len(digits) == _MAX_DIGITS:
+            raise BadValue(f"the operands span more than {_MAX_DIGITS * width} bits, too many for an exact product")
         digits.insert(0, np.trunc(np.ldexp(rest, -place)))
         rest -= np.ldexp(digits[0], place)
     return digits, place

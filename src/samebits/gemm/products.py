@@ -1,20 +1,33 @@
 """`mma` and `matmul`: which formats they take, and what they do with them."""
 
+import math
 from typing import Any
 
 from samebits.engines.choose import engine_named, thread_count
-from samebits.engines.product import Coded
+from samebits.engines.product import Coded, bias_format
 from samebits.errors import BadType, BadValue
-from samebits.formats.arrays import Array, is_literal, like
-from samebits.formats.casting import exactly, round_to, to_numbers
-from samebits.formats.format import FP32, FP64, TF32, Format, as_format, format_of
+from samebits.formats.arrays import is_literal
+from samebits.formats.casting import to_numbers
+from samebits.formats.format import FP32, FP64, SCALED_FORMATS, Format, as_format, format_of, type_name
+from samebits.formats.scaling import quantized
+from samebits.gemm.operands import Operands
 from samebits.gemm.shapes import arrange, result_shape
 from samebits.units import catalog
-from samebits.units.catalog import NoSuchInputs
+from samebits.units.catalog import Gpu, NoSuchInputs
 from samebits.units.unit import Unit
 
 
-def mma(a: Any, b: Any, c: Any = None, *, unit: Unit, engine: str = "auto", threads: int | None = None) -> Any:
+def mma(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    unit: Unit,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    engine: str = "auto",
+    threads: int | None = None,
+) -> Any:
     """c + a @ b, chained through a unit in ascending K, in the accumulator's type.
 
     Args:
@@ -23,31 +36,38 @@ def mma(a: Any, b: Any, c: Any = None, *, unit: Unit, engine: str = "auto", thre
         b: (..., K, N), likewise.
         c: In the accumulator's format; it broadcasts to the result. Zero by default.
         unit: From `samebits.unit`.
-        engine: `auto`, `cpu`, `reference`, or one build: `avx512`, `avx2`, `neon`, `baseline`.
+        scale_a: For a block-scaled unit, (..., M, blocks of K) in the scales' format.
+        scale_b: Likewise, (..., blocks of K, N).
+        engine: `cpu`, `cuda`, `reference`, or one CPU build: `avx512`, `avx2`, `neon`, `baseline`. `auto` is
+            `cuda` for CUDA tensors, and otherwise `cpu`.
         threads: The most to use; by default, one for each CPU that the process may run on.
 
     Python numbers and lists are taken if the format holds them exactly. Nothing is rounded on the way in.
     """
     check_unit(unit)
-    run, count = engine_named(engine), thread_count(threads)
-    start = None if c is None else Coded(_words(c, "c", unit.accumulator), unit.accumulator)
-    result, product = arrange(unit, _words(a, "a", unit.a), _words(b, "b", unit.b), start, None, unit.accumulator)
-    if product.a.words.size == 0:  # no instruction runs, so even a NaN's payload stays
+    given = Operands(engine, a, b, c, scale_a, scale_b)
+    run, count, total = engine_named(given.engine), thread_count(threads), unit.accumulator
+    x, y = given.unchanged(a, "a", unit.a), given.unchanged(b, "b", unit.b)
+    start = None if c is None else Coded(given.unchanged(c, "c", total), total)
+    result, product = arrange(unit, x, y, total, c=start, scales=_scales(given, scale_a, scale_b, unit))
+    if x.shape[-1] == 0:  # no instruction runs, so even a NaN's payload stays
         product.d.words[...] = product.c.words if product.c else 0
-    elif result.size:
+    elif math.prod(result.shape):
         run(product, count)
-    return like(result, a, b, c)
+    return given.result(result, total)
 
 
 def matmul(
     a: Any,
     b: Any,
     *,
-    gpu: str | Unit,
+    gpu: Gpu,
     bias: Any = None,
     dtype: Any = None,
     out_dtype: Any = None,
     plan: None = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
     engine: str = "auto",
     threads: int | None = None,
 ) -> Any:
@@ -56,53 +76,55 @@ def matmul(
     Args:
         a: (..., M, K), with `np.matmul`'s rules for batches and vectors.
         b: (..., K, N).
-        gpu: A card, an architecture, a driver's device name or a Unit.
-        bias: Added in fp32 after the chain; it broadcasts to the result.
+        gpu: A card, an architecture, a driver's device name, a Unit or a unit file.
+        bias: Added in fp32 (fp64 for an fp64 unit) after the chain; it broadcasts to the result.
         dtype: Round a and b to this format first, to nearest even, and the bias to the result's default
-            type. Without it, operands that the GPU cannot take as they are raise an error.
+            type. Without it, operands that the GPU cannot take as they are raise an error. A block-scaled
+            format quantises them, unless scales are given.
         out_dtype: The result is rounded to this once, to nearest even. By default the operands' type,
-            or float32 for tf32 and 8-bit operands.
+            or float32 for tf32 and for 8 bits or fewer.
         plan: None, which means the one ascending chain.
+        scale_a: As for `mma`. With no `dtype`, their type and shape choose the block-scaled format.
+        scale_b: As for `mma`.
         engine: As for `mma`.
         threads: As for `mma`.
     """
     if plan is not None:
         raise BadValue("plan must be None, which means one ascending chain")
-    run, count = engine_named(engine), thread_count(threads)
-    x, y = to_numbers(a, "a"), to_numbers(b, "b")
+    given = Operands(engine, a, b, bias, scale_a, scale_b)
+    run, count = engine_named(given.engine), thread_count(threads)
+    x, y = given.take(a, "a"), given.take(b, "b")
     result_shape(x.shape, y.shape)
-    unit = unit_for(x, y, gpu, dtype)
-    natural = unit.a if unit.a.word.itemsize == 2 else FP32
+    unit = unit_for(x, y, gpu, dtype, None if scale_a is None else given.take(scale_a, "scale_a"))
+    natural = unit.a if unit.a.word.itemsize in (2, 8) else FP32
     out = natural if out_dtype is None else as_format(out_dtype)
-    if out.padding or not FP32.holds(out):
-        raise BadValue(f"out_dtype must be fp32 or a 16- or 8-bit format, not {out}")
-    if dtype is not None:
-        x, y = rounded(x, unit.a), rounded(y, unit.b)
-    added = None if bias is None else _bias(bias, None if dtype is None else natural)
-    result, product = arrange(unit, x.view(unit.a.word), y.view(unit.b.word), None, added, out)
-    if result.size:
+    if out.padding or out.scale or out.specials == "none" or not bias_format(unit).holds(out):
+        raise BadValue(f"out_dtype must be {bias_format(unit)} or a narrower format of 8 bits or more, not {out}")
+
+    if unit.a.scale and dtype is not None and scale_a is scale_b is None:
+        x, scale_a = quantized(to_numbers(x, "a"), unit.a, -1)
+        y, scale_b = quantized(to_numbers(y, "b"), unit.b, max(-2, -y.ndim))
+    take = given.words if dtype is None else given.rounded
+    added = None if bias is None else _bias(given, bias, unit, None if dtype is None else natural)
+    scales = _scales(given, scale_a, scale_b, unit)
+    result, product = arrange(unit, take(x, unit.a), take(y, unit.b), out, bias=added, scales=scales)
+    if math.prod(result.shape):
         run(product, count)
-    return like(result, a, b, bias)
+    return given.result(result, out)
 
 
-def unit_for(a: Array, b: Array, gpu: str | Unit, dtype: Any, **choices: Any) -> Unit:
+def unit_for(a: Any, b: Any, gpu: Gpu, dtype: Any, scale_a: Any = None, **choices: Any) -> Unit:
     """The unit that `matmul` uses for these operands. `choices` are further arguments of `unit`."""
-    if isinstance(gpu, Unit):
-        choices.setdefault("accumulator", gpu.accumulator)
-    else:
-        catalog.architecture(gpu)  # a wrong name is the first thing to report
+    units = catalog.units_of(gpu)  # a wrong name is the first thing to report
     if dtype is not None:
-        return catalog.unit(gpu, dtype, **choices)
-    own_a, own_b = _own_format(a, "a"), _own_format(b, "b")
+        return catalog.choose(gpu, units, as_format(dtype), **choices)
+    own_a, own_b = _own_format(a, "a", gpu, units), _own_format(b, "b", gpu, units)
+    if scale_a is not None or all(u.a.scale for u in units):
+        own_a, own_b = (_scaled(each, a.shape[-1], scale_a, units) for each in (own_a, own_b))
     try:
-        return catalog.unit(gpu, own_a, b_dtype=own_b, **choices)
+        return catalog.choose(gpu, units, own_a, own_b, **choices)
     except NoSuchInputs as error:
         raise NoSuchInputs(f"{error}; dtype= rounds the operands to one that it has") from None
-
-
-def rounded(x: Array, format: Format) -> Array:
-    """x to nearest even in the format, with no copy if it is there already."""
-    return x if format_of(x.dtype) == format else round_to(x, format)
 
 
 def check_unit(unit: object) -> None:
@@ -110,36 +132,54 @@ def check_unit(unit: object) -> None:
         raise BadType(f"unit must be a Unit, such as sb.unit('h100', 'bf16'), not {type(unit).__name__}")
 
 
-def _own_format(x: Array, name: str) -> Format:
+def _own_format(x: Any, name: str, gpu: Gpu, units: tuple[Unit, ...]) -> Format:
+    """float64 is what arrays are by default, so it is not taken as a choice; nor is float32 where
+    it would miss the matrix unit."""
     format = format_of(x.dtype)
-    if format is None or format in (FP32, FP64):
-        example = TF32 if format == FP32 else "fp16"
+    takers = [u for u in units if format == getattr(u, name)]
+    if format in (FP32, FP64) and not (isinstance(gpu, Unit) and takers):
+        format = FP32 if format == FP32 and any(u.instruction != "fma" for u in takers) else None
+    if format is None:
+        example = "tf32" if type_name(x.dtype) == "float32" else "fp16"
         raise BadType(
-            f"{name} is {x.dtype.name}, which the matrix unit does not take; "
-            f"say what to round it to with dtype=, such as dtype='{example}'"
+            f"{name} is {type_name(x.dtype)}, which the matrix unit does not take as it is; "
+            f"say what to compute in with dtype=, such as dtype='{example}'"
         )
     return format
 
 
-def _words(x: object, name: str, format: Format) -> Array:
-    array = to_numbers(x, name)
-    advice = f"round it with sb.cast({name}, dtype='{format}')"
-    if is_literal(x):
-        array = exactly(array, format, name, advice)
-    elif array.dtype != format.dtype:
-        if array.dtype == format.word:
-            advice += f", or if it holds bit patterns, view it as {format.dtype.name}"
-        raise BadType(f"{name} is {array.dtype.name}, but the unit takes {format}; {advice}")
-    return array.view(format.word)
+def _scaled(values: Format, k: int, scales: Any, units: tuple[Unit, ...]) -> Format:
+    """The block-scaled format that these values and scales are in."""
+    if scales is None:
+        raise BadValue("this unit is block-scaled, so it needs scale_a and scale_b, or dtype= to make them")
+    fitting = [f for f in SCALED_FORMATS if f.type_name == values.type_name and f.scale == format_of(scales.dtype)]
+    if not fitting:
+        raise BadType(
+            f"no block-scaled format has {values} values and {type_name(scales.dtype)} scales; sb.quantize makes both"
+        )
+    offered = {each for u in units for each in (u.a, u.b)}
+    return max(fitting, key=lambda f: (f in offered, tuple(scales.shape[-1:]) == (-(-k // f.scale_block),)))
 
 
-def _bias(bias: object, target: Format | None) -> Coded:
-    array = to_numbers(bias, "bias")
-    if target:
-        array = rounded(array, target)
-    elif is_literal(bias):
-        array = exactly(array, FP32, "bias", "round it with sb.cast, or pass dtype=")
-    format = format_of(array.dtype)
-    if format is None or not FP32.holds(format):
-        raise BadType(f"bias is {array.dtype.name}, but it is added in fp32; round it with sb.cast, or pass dtype=")
-    return Coded(array.view(format.word), format)
+def _scales(given: Operands, scale_a: object, scale_b: object, unit: Unit) -> tuple[Any, Any] | None:
+    if not unit.a.scale:
+        if scale_a is not None or scale_b is not None:
+            raise BadValue(f"scales need a block-scaled format, such as mxfp8 or nvfp4, and {unit.a} is not one")
+        return None
+    if scale_a is None or scale_b is None:
+        raise BadValue(f"{unit.a} needs both scale_a and scale_b; sb.quantize makes them")
+    return given.unchanged(scale_a, "scale_a", unit.a.scale), given.unchanged(scale_b, "scale_b", unit.a.scale)
+
+
+def _bias(given: Operands, bias: object, unit: Unit, target: Format | None) -> Coded:
+    wide = bias_format(unit)
+    if is_literal(bias) and not target:
+        return Coded(given.unchanged(bias, "bias", wide), wide)
+    array = given.take(bias, "bias")
+    format = target or format_of(array.dtype)
+    if format is None or not wide.holds(format):
+        raise BadType(
+            f"bias is {type_name(array.dtype)}, but it is added in {wide}; round it with sb.cast, or pass dtype="
+        )
+    format = FP64 if wide == FP64 else format
+    return Coded(given.rounded(array, format), format)

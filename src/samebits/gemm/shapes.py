@@ -1,17 +1,22 @@
 """`np.matmul`'s rules for shapes: from a caller's arrays to an engine's Product."""
 
+import itertools
 import math
+import sys
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from samebits.engines.product import Coded, Product
 from samebits.errors import BadValue
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import byte_strides, is_tensor
 from samebits.formats.format import Format
 from samebits.units.unit import Unit
 
 
-def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    a, b = tuple(a), tuple(b)
     if not a or not b:
         raise BadValue(f"{'b' if a else 'a'} is a scalar; a product needs vectors or matrices")
     k = b[-2] if len(b) > 1 else b[0]
@@ -25,36 +30,73 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def arrange(unit: Unit, a: Array, b: Array, c: Coded | None, bias: Coded | None, out: Format) -> tuple[Array, Product]:
-    """A new result, and the product that fills it. a and b are words of the unit's formats."""
+def arrange(
+    unit: Unit,
+    a: Any,
+    b: Any,
+    out: Format,
+    *,
+    c: Coded | None = None,
+    bias: Coded | None = None,
+    scales: tuple[Any, Any] | None = None,
+) -> tuple[Any, Product]:
+    """The words of a new result, and the product that fills them. Nothing is copied.
+
+    a, b and the scales are words of the unit's formats. All are NumPy arrays, or all CUDA tensors.
+    """
     shape = result_shape(a.shape, b.shape)
-    a, b = a if a.ndim > 1 else a[None, :], b if b.ndim > 1 else b[:, None]
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    try:
-        d = np.empty(shape, out.word)
-    except ValueError:
-        raise BadValue(f"a result of shape {shape} is larger than any array can be") from None
+    batch = np.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
+    m, n = a.shape[-2] if a.ndim > 1 else 1, b.shape[-1] if b.ndim > 1 else 1
+    d = _empty(shape, out, a)
+
+    def left(x: Any, format: Format) -> Coded:
+        return Coded(_broadcast(x, (*batch, m, x.shape[-1])), format)
+
+    def right(x: Any, format: Format) -> Coded:
+        x = x if x.ndim > 1 else x[:, None]
+        return Coded(_broadcast(x, (*batch, *x.shape[-2:])), format)
+
+    by_row, shared = {"a": left(a, unit.a)}, {"b": right(b, unit.b)}
+    for name, x in {"c": c, "bias": bias, "d": Coded(d, out)}.items():
+        if x:
+            words = x.words if name == "d" else _fitted(x.words, shape, name, "the result's")
+            by_row[name] = Coded(words.reshape(*batch, m, n), x.format)
+    if scales and unit.a.scale:
+        a_shape, b_shape = list(a.shape), list(b.shape)
+        a_shape[-1] = b_shape[max(-2, -b.ndim)] = -(-a.shape[-1] // unit.a.scale_block)
+        whose = f"one for each {unit.a.scale_block} along K, which is"
+        by_row["a_scales"] = left(_fitted(scales[0], tuple(a_shape), "scale_a", whose), unit.a.scale)
+        shared["b_scales"] = right(_fitted(scales[1], tuple(b_shape), "scale_b", whose), unit.a.scale)
 
     # A stack of short matrices against one b is one tall matrix, for which b is packed far less often.
-    if batch and m < 64 and b.size == k * n:
-        m, batch = m * math.prod(batch), ()
-        a, b = a.reshape(m, k), b.reshape(k, n)
+    if math.prod(batch) > 1 and math.prod(b.shape[:-2]) == 1 and all(_stacks(x.words) for x in by_row.values()):
+        rows = math.prod(batch) * m
+        by_row = {name: Coded(x.words.reshape(rows, x.words.shape[-1]), x.format) for name, x in by_row.items()}
+        shared = {name: Coded(x.words[(0,) * len(batch)], x.format) for name, x in shared.items()}
+    return d, Product(unit, **by_row, **shared)
 
-    def outputs(x: Coded, name: str) -> Coded:
-        try:
-            words = np.broadcast_to(x.words, shape)
-        except ValueError:
-            raise BadValue(
-                f"{name} has shape {x.words.shape}, which does not broadcast to the result's {shape}"
-            ) from None
-        return Coded(words.reshape(*batch, m, n), x.format)
 
-    return d.view(out.dtype), Product(
-        unit,
-        Coded(np.broadcast_to(a, (*batch, m, k)), unit.a),
-        Coded(np.broadcast_to(b, (*batch, k, n)), unit.b),
-        c and outputs(c, "c"),
-        bias and outputs(bias, "bias"),
-        Coded(d.reshape(*batch, m, n), out),
-    )
+def _stacks(x: Any) -> bool:
+    """Whether all the rows of a batch lie one stride apart."""
+    axes = [(extent, stride) for extent, stride in zip(x.shape[:-1], byte_strides(x), strict=False) if extent != 1]
+    return all(outer == extent * inner for (_, outer), (extent, inner) in itertools.pairwise(axes))
+
+
+def _broadcast(x: Any, shape: tuple[int, ...]) -> Any:
+    return x.expand(shape) if is_tensor(x) else np.broadcast_to(x, shape)
+
+
+def _fitted(x: Any, shape: tuple[int, ...], name: str, whose: str) -> Any:
+    try:
+        return _broadcast(x, shape)
+    except (ValueError, RuntimeError):
+        raise BadValue(f"{name} has shape {tuple(x.shape)}, which does not broadcast to {whose} {shape}") from None
+
+
+def _empty(shape: tuple[int, ...], format: Format, beside: Any) -> Any:
+    if is_tensor(beside):
+        return beside.new_empty(shape, dtype=getattr(sys.modules["torch"], f"int{8 * format.word.itemsize}"))
+    try:
+        return np.empty(shape, format.word)
+    except ValueError:
+        raise BadValue(f"a result of shape {shape} is larger than any array can be") from None

@@ -1,9 +1,10 @@
 """One dot product, step by step, for people to read."""
 
-import itertools
-import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,28 @@ from samebits.gemm.products import check_unit
 from samebits.gemm.shapes import result_shape
 from samebits.reference import dot
 from samebits.reference.numbers import Number, decode, encode, multiply, total
+from samebits.reference.sums import Step
 from samebits.units.describe import ROUNDING_WORDS
 from samebits.units.unit import Unit
 
 
-def trace(a: Any, b: Any, c: Any = 0, *, unit: Unit) -> "Trace":
+def trace(a: Any, b: Any, c: Any = 0, *, unit: Unit, scale_a: Any = (), scale_b: Any = ()) -> "Trace":
     """One dot product c + a . b through a unit, step by step. Print what it returns.
 
     a and b are vectors and c is a number, of any type, whose values the unit's formats hold exactly.
+    As in `mma`, a tf32 unit takes any float32 array and ignores its low bits.
+    A block-scaled unit needs the two vectors' scales as well.
     """
     check_unit(unit)
     x, y, start = _words(a, "a", unit.a), _words(b, "b", unit.b), _words(c, "c", unit.accumulator)
     result_shape((len(x),), (len(y),))
     if len(start) != 1:
         raise BadValue(f"c must be one number, not {len(start)}")
-    left, right = [decode(word, unit.a) for word in x], [decode(word, unit.b) for word in y]
+    xs = dot.operands(x, _scales(scale_a, "scale_a", len(x), unit.a), unit.a, unit)
+    ys = dot.operands(y, _scales(scale_b, "scale_b", len(y), unit.b), unit.b, unit)
+    left, right = [each.value for each in xs], [each.value for each in ys]
     first = decode(start[0], unit.accumulator)
-    steps = tuple(dot.steps(left, right, first, unit))
+    steps = tuple(dot.steps(xs, ys, first, unit))
     bits = encode(steps[-1].result, unit.accumulator) if steps else start[0]
     return Trace(unit, left, right, total([first, *map(multiply, left, right)]), steps, bits)
 
@@ -50,7 +56,7 @@ class Trace:
     _a: list[Number]
     _b: list[Number]
     _exact: Number
-    _steps: tuple[dot.Step, ...]
+    _steps: tuple[Step, ...]
     bits: int
 
     @property
@@ -70,9 +76,12 @@ class Trace:
     @in_default_fp_state
     def __repr__(self) -> str:
         lines = [f"{self.unit.name} ({self.unit.evidence})"]
-        numbers = itertools.count(1)
+        seen: Counter[str] = Counter()
         for step in self._steps:
-            lines += ["", *(self._block(step, next(numbers)) if isinstance(step, dot.Block) else self._addition(step))]
+            seen[step.kind] += 1
+            lines += ["", *self._step(step, seen[step.kind])]
+            if step.kind == "block":
+                seen["group"] = 0
         lines += ["", f"result  {_both(self._result)}  bits {self.unit.accumulator.hex(self.bits)}"]
         lines += [f"exact   {_both(self._exact)}"]
         if self._result.kind == self._exact.kind == "finite":
@@ -90,30 +99,32 @@ class Trace:
         ) - format.fraction_bits
         return f"{_decimal(error)} = {_decimal(error._replace(scale=error.scale - place), 3)} ulp"
 
-    def _block(self, block: dot.Block, number: int) -> Iterator[str]:
-        rule = self.unit.sum
-        grid = block.exponent - rule.alignment_bits
-        yield f"block {number}: exponent {block.exponent}, so terms are cut to multiples of 2^{grid}"
+    def _step(self, step: Step, number: int) -> Iterator[str]:
+        how = "the products are rounded, and added in rounded pairs" if step.kind == "tree" else "nothing is cut"
+        if step.grid is not None and any(term.value.significand for term in step.terms):
+            how = f"exponent {step.exponent}, so terms are cut to multiples of 2^{step.grid}"
+        yield f"{step.kind} {number}: {how}"
         rows = [("term", "a", "b", "value", "exponent", "kept", "lost")]
-        for term, kept in zip(block.terms, block.kept, strict=True):
-            if term.k is not None and term.k >= len(self._a):
-                continue
-            operands = ("", "") if term.k is None else (_decimal(self._a[term.k]), _decimal(self._b[term.k]))
-            lost = _minus(term.value, kept)
-            name = "sum so far" if term.k is None else f"k={term.k}"
-            exponent = "" if term.exponent is None else str(term.exponent)
-            rows.append(
-                (name, *operands, _hex(term.value), exponent, _hex(kept), _hex(lost) if lost.significand else "")
-            )
+        for name, value, exponent, kept in step.terms:
+            if isinstance(name, str):
+                start = (name, "", "")
+            elif name < len(self._a):
+                start = (f"k={name}", _decimal(self._a[name]), _decimal(self._b[name]))
+            elif kept.significand:
+                start = (f"k={name}", "0", "0")
+            else:
+                continue  # padding
+            lost = _minus(value, kept)
+            shown = "" if exponent is None else str(exponent)
+            rows.append((*start, _hex(value), shown, _hex(kept), _hex(lost) if lost.significand else ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
-        yield f"  the kept parts add up to {_hex(block.exact)}"
-        yield f"  rounded {ROUNDING_WORDS[rule.rounding]} ({rule.result_bits} fraction bits): {_both(block.result)}"
-
-    def _addition(self, step: dot.Addition) -> Iterator[str]:
-        yield f"adding c = {_hex(step.c)} gives {_hex(step.exact)}"
-        yield f"  rounded {ROUNDING_WORDS['nearest_even']}: {_both(step.result)}"
+        parts = "the tree and the sum so far" if step.kind == "tree" else "the kept parts"
+        yield f"  {parts} add up to {_hex(step.exact)}"
+        own = f"{ROUNDING_WORDS[self.unit.sum.rounding]} ({self.unit.result_bits} fraction bits)"
+        if step.kind != "group":
+            yield f"  rounded {ROUNDING_WORDS['nearest_even'] if step.kind == 'add' else own}: {_both(step.result)}"
 
 
 def _words(x: object, name: str, format: Format) -> list[int]:
@@ -125,15 +136,17 @@ def _words(x: object, name: str, format: Format) -> list[int]:
     return words
 
 
-def _step_data(step: dot.Step) -> dict[str, Any]:
+def _scales(x: object, name: str, k: int, format: Format) -> list[int]:
+    words = _words(x, name, format.scale or format)
+    if len(words) != (count := -(-k // format.scale_block) if format.scale else 0):
+        raise BadValue(f"{k} values of {format} have {count} scales, but {name} holds {len(words)}")
+    return words
+
+
+def _step_data(step: Step) -> dict[str, Any]:
+    terms = [{"term": t.name, "value": _hex(t.value), "exponent": t.exponent, "kept": _hex(t.kept)} for t in step.terms]
     ending = {"sum": _hex(step.exact), "result": _hex(step.result)}
-    if isinstance(step, dot.Addition):
-        return {"step": "add", "c": _hex(step.c), **ending}
-    terms = [
-        {"k": term.k, "value": _hex(term.value), "exponent": term.exponent, "kept": _hex(kept)}
-        for term, kept in zip(step.terms, step.kept, strict=True)
-    ]
-    return {"step": "block", "exponent": step.exponent, "terms": terms, **ending}
+    return {"step": step.kind, "exponent": step.exponent, "grid": step.grid, "terms": terms, **ending}
 
 
 def _minus(x: Number, y: Number) -> Number:
@@ -151,7 +164,9 @@ def _hex(x: Number) -> str:
 
 
 def _decimal(x: Number, digits: int = 9) -> str:
-    size = math.ldexp(x.significand, x.scale) if x.kind == "finite" else float(x.kind)
+    if x.significand and abs(x.leading_exponent) > 1000:  # past a float's range
+        return f"{Decimal(x.signed) * Decimal(2) ** x.scale:.{digits}g}"
+    size = float(x.significand * Fraction(2) ** x.scale) if x.kind == "finite" else float(x.kind)
     return f"{-size if x.negative else size:.{digits}g}"
 
 

@@ -1,87 +1,97 @@
-"""One dot product through a unit, one step at a time."""
+"""One dot product through a unit, one instruction at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from samebits.reference.numbers import ZERO, Number, multiply, round_into, to_multiple, total
-from samebits.units.arithmetic import AlignedSum, Widened
+from samebits.formats.format import FP32, Format
+from samebits.reference import sums
+from samebits.reference.numbers import ZERO, Number, decode, flushed, infinity, multiply, round_into, total
+from samebits.reference.sums import Step, Term
+from samebits.units.arithmetic import AlignedSum, RoundedTree, Widened
 from samebits.units.unit import Unit
 
 
-class Term(NamedTuple):
-    """Product number `k`, or the running sum if `k` is None. A zero, Inf or NaN has no exponent."""
+class Operand(NamedTuple):
+    """A value as the adder sees it. `exponent` includes `scale_exponent`."""
 
-    k: int | None
     value: Number
-    exponent: int | None
-
-
-class Block(NamedTuple):
-    """One aligned sum: what was kept of each term, their exact sum, and its rounding."""
-
-    terms: list[Term]
     exponent: int
-    kept: list[Number]
-    exact: Number
-    result: Number
+    scale_exponent: int = 0
 
 
-class Addition(NamedTuple):
-    """An ordinary addition of c to the sum of an instruction's blocks."""
+def operands(words: Sequence[int], scales: Sequence[int], format: Format, unit: Unit) -> list[Operand]:
+    """A row of A or a column of B, with the words of its scales if the format has them."""
+    seen = unit.arithmetic.format if isinstance(unit.arithmetic, Widened) else format
+    line = []
+    for k, word in enumerate(words):
+        x = decode(word, format)
+        if unit.edges.flush_inputs:
+            x = _flush_input(x, seen, unit)
+        if format.scale:
+            scale = decode(scales[k // format.scale_block], format.scale)._replace(negative=False)
+            shift = scale.exponent(format.scale)
+            line.append(Operand(multiply(x, scale), x.exponent(seen) + shift, shift))
+        else:
+            line.append(Operand(x, x.exponent(seen)))
+    return line
 
-    c: Number
-    exact: Number
-    result: Number
 
-
-Step = Block | Addition
-
-
-def dot(a: Sequence[Number], b: Sequence[Number], c: Number, unit: Unit) -> Number:
+def dot(a: Sequence[Operand], b: Sequence[Operand], c: Number, unit: Unit) -> Number:
     for step in steps(a, b, c, unit):
         c = step.result
     return c
 
 
-def steps(a: Sequence[Number], b: Sequence[Number], c: Number, unit: Unit) -> Iterator[Step]:
+def steps(a: Sequence[Operand], b: Sequence[Operand], c: Number, unit: Unit) -> Iterator[Step]:
     """The steps of as many instructions as it takes, the last one padded with zeros."""
+    order, size, late = unit.full_order, unit.sum.block, isinstance(unit.arithmetic, Widened)
     for first in range(0, len(a), unit.k):
-        products = [_product(k, a, b, unit) for k in range(first, first + unit.k)]
-        for step in _instruction(products, c, unit):
-            yield step
-        c = step.result
-
-
-def _instruction(products: list[Term], c: Number, unit: Unit) -> Iterator[Step]:
-    match unit.arithmetic:
-        case AlignedSum(block=size):
-            for first in range(0, unit.k, size):
-                block = _block(products[first : first + size], c, unit)
-                c = block.result
-                yield block
-        case Widened(run=run, sum=AlignedSum(block=size)):
-            blocks, running = unit.k // size, ZERO
-            for turn in range(blocks):
-                block = _block([p for i, p in enumerate(products) if i // run % blocks == turn], running, unit)
-                running = block.result
-                yield block
+        running = ZERO if late else c
+        for start in range(0, unit.k, size):
+            ks = [first + i for i in order[start : start + size]]
+            if unit.edges.flush_results and (start == 0 or not isinstance(unit.sum, RoundedTree)):
+                running = _flush_input(running, unit.accumulator, unit)
+            products = [_product(k, a, b, unit) for k in ks]
+            *parts, step = sums.block(products, running, unit)
+            result = step.result
+            if result.kind == "nan":
+                result = _nan([line[k].value for k in ks if k < len(a) for line in (a, b)], products, running, unit)
+            running = ZERO if result.is_zero and not unit.edges.negative_zero else result
+            yield from (*parts, step._replace(result=running))
+        if late:
             exact = total([c, running])
-            yield Addition(c, exact, round_into(exact, unit.accumulator, "nearest_even"))
+            terms = [Term("c", c, None, c), Term("sum so far", running, None, running)]
+            running = round_into(exact, unit.accumulator, "nearest_even")
+            running = decode(unit.edges.nan, FP32) if running.kind == "nan" else running
+            yield Step("add", terms, None, None, exact, running)
+        c = running
 
 
-def _product(k: int, a: Sequence[Number], b: Sequence[Number], unit: Unit) -> Term:
+def _flush_input(x: Number, format: Format, unit: Unit) -> Number:
+    """In a tree that flushes, every zero enters as +0."""
+    x = flushed(x, format)
+    return ZERO if x.is_zero and isinstance(unit.sum, RoundedTree) else x
+
+
+def _product(k: int, a: Sequence[Operand], b: Sequence[Operand], unit: Unit) -> Term:
     if k >= len(a):
-        return Term(k, ZERO, None)
-    value = multiply(a[k], b[k])
-    a_format, b_format = unit.adder_formats
-    return Term(k, value, a[k].exponent(a_format) + b[k].exponent(b_format) if value.significand else None)
+        return Term(k, ZERO, None, ZERO)
+    value, rule = multiply(a[k].value, b[k].value), unit.sum
+    exponent = a[k].exponent + b[k].exponent
+    if isinstance(rule, AlignedSum) and rule.run > 1:
+        exponent = a[k].scale_exponent + b[k].scale_exponent
+    elif isinstance(rule, AlignedSum) and rule.normalize:
+        exponent = value.leading_exponent
+    if unit.edges.product_overflow and value.significand and value.leading_exponent >= 128:
+        value = infinity(value.negative)
+    return Term(k, value, exponent if value.significand else None, value)
 
 
-def _block(products: list[Term], c: Number, unit: Unit) -> Block:
-    rule = unit.sum
-    terms = [Term(None, c, c.exponent(unit.accumulator) if c.significand else None), *products]
-    exponent = max([rule.exponent_floor, *(term.exponent for term in terms if term.exponent is not None)])
-    kept = [to_multiple(term.value, exponent - rule.alignment_bits, "toward_zero") for term in terms]
-    exact = total(kept)
-    result = round_into(exact, unit.accumulator, rule.rounding, rule.result_bits)
-    return Block(terms, exponent, kept, exact, ZERO if result.is_zero else result)
+def _nan(values: list[Number], products: list[Term], c: Number, unit: Unit) -> Number:
+    """Which NaN a block gives."""
+    if unit.edges.operand_nan:
+        if any(x.kind == "nan" for x in values):
+            return decode(unit.edges.operand_nan, FP32)
+        if c.kind == "nan" and total([term.value for term in products]).kind != "nan":
+            return c
+    return decode(unit.edges.nan, FP32)

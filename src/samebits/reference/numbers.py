@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from samebits.formats.format import Format, Rounding
+from samebits.units.arithmetic import Cut
 
 
 class Number(NamedTuple):
-    """±significand * 2^scale, or a signed Inf, or NaN."""
+    """±significand * 2^scale, or a signed Inf, or a NaN whose payload is the top of 52 fraction bits."""
 
     negative: bool
     significand: int
     scale: int
     kind: Literal["finite", "inf", "nan"] = "finite"
+    payload: int = 0
 
     @property
     def is_zero(self) -> bool:
@@ -22,13 +24,19 @@ class Number(NamedTuple):
     def signed(self) -> int:
         return -self.significand if self.negative else self.significand
 
+    @property
+    def leading_exponent(self) -> int:
+        """floor(log2 |x|)."""
+        return self.significand.bit_length() - 1 + self.scale
+
     def exponent(self, format: Format) -> int:
-        """floor(log2 |x|), except that the format's subnormals all have its least exponent."""
-        return max(self.significand.bit_length() - 1 + self.scale, format.min_exponent)
+        """The leading exponent, except that zero and the format's subnormals all have its least one."""
+        return max(self.leading_exponent, format.min_exponent) if self.significand else format.min_exponent
 
 
 ZERO = Number(False, 0, 0)
-NAN = Number(False, 0, 0, "nan")
+_PAYLOAD_BITS = 52
+NAN = Number(False, 0, 0, "nan", (1 << _PAYLOAD_BITS) - 1)
 
 
 def infinity(negative: bool) -> Number:
@@ -51,13 +59,15 @@ def total(terms: Sequence[Number]) -> Number:
     return Number(significand < 0 or all(term.negative for term in terms), abs(significand), scale)
 
 
-def to_multiple(x: Number, scale: int, rounding: Rounding) -> Number:
+def to_multiple(x: Number, scale: int, rounding: Cut) -> Number:
     """x rounded to a multiple of 2^scale."""
     if x.kind != "finite" or x.scale >= scale:
         return x
     step = 1 << (scale - x.scale)
     significand, rest = divmod(x.significand, step)
     match rounding:
+        case "sticky":
+            return Number(x.negative, 2 * significand + (rest > 0), scale - 1)
         case "toward_zero":
             outward = False
         case "nearest_even":
@@ -69,19 +79,26 @@ def to_multiple(x: Number, scale: int, rounding: Rounding) -> Number:
     return Number(x.negative, significand + outward, scale)
 
 
-def round_into(x: Number, format: Format, rounding: Rounding, fraction_bits: int | None = None) -> Number:
+def round_into(x: Number, format: Format, rounding: Rounding) -> Number:
     """x rounded as if the format had no largest exponent; what then lies past its range is Inf."""
-    bits = format.fraction_bits if fraction_bits is None else fraction_bits
-    x = to_multiple(x, x.exponent(format) - bits, rounding)
+    x = to_multiple(x, x.exponent(format) - format.fraction_bits, rounding)
     return infinity(x.negative) if x.kind == "finite" and _size_code(x, format) > format.max_code else x
+
+
+def flushed(x: Number, format: Format) -> Number:
+    """x, or a zero of its sign if it is below the format's normal numbers."""
+    return Number(x.negative, 0, 0) if x.significand and x.leading_exponent < format.min_exponent else x
 
 
 def decode(word: int, format: Format) -> Number:
     """The number that a word holds. Padding bits are ignored."""
-    negative, size = divmod(word >> format.padding, format.sign_bit)
+    if not format.fraction_bits:
+        return Number(False, 1, word - format.bias) if word <= format.max_code else NAN
+    negative, size = divmod((word >> format.padding) % (2 * format.sign_bit), format.sign_bit)
     field, fraction = divmod(size, 1 << format.fraction_bits)
     if size > format.max_code:
-        return infinity(bool(negative)) if format.specials == "ieee" and fraction == 0 else NAN
+        payload = fraction << (_PAYLOAD_BITS - format.fraction_bits)
+        return Number(bool(negative), 0, 0, "nan", payload) if fraction else infinity(bool(negative))
     if format.specials == "fnuz" and negative and size == 0:
         return NAN
     significand = fraction + (1 << format.fraction_bits if field else 0)
@@ -92,7 +109,9 @@ def encode(x: Number, format: Format, saturate: bool = False) -> int:
     """The word for one of the format's values. Inf must saturate where the format has none."""
     fnuz = format.specials == "fnuz"
     if x.kind == "nan":
-        return (format.sign_bit if fnuz else format.sign_bit - 1) << format.padding
+        quiet = (x.payload | 1 << (_PAYLOAD_BITS - 1)) >> (_PAYLOAD_BITS - format.fraction_bits)
+        size = format.max_code + 1 + quiet * (format.specials == "ieee")
+        return (size | x.negative * format.sign_bit) << format.padding
     size = _size_code(x, format) if x.kind == "finite" else format.max_code + (not saturate)
     negative = x.negative and not (fnuz and size == 0)
     return (size + negative * format.sign_bit) << format.padding

@@ -1,14 +1,13 @@
 """An architecture's data file: its names, and the tables that expand into its units."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from samebits.formats.format import Format, as_format
-from samebits.units.arithmetic import AlignedSum, Arithmetic, Widened
+from samebits.formats.format import as_format
+from samebits.units.storage import from_table
 from samebits.units.unit import Unit
 
 
@@ -21,36 +20,38 @@ class Architecture:
     year: int
     aliases: list[str]
     cards: list[str]
-    accumulators: dict[str, dict[str, Any]]
-    forms: list[dict[str, Any]]
+    accumulators: dict[str, dict[str, Any]] = field(default_factory=dict)
+    forms: list[dict[str, Any]] = field(default_factory=list)
 
     @cached_property
     def units(self) -> tuple[Unit, ...]:
         """In the file's order, which puts the vendor library's instruction first."""
-        return tuple(unit for form in self.forms for unit in self._expand(**form))
+        return tuple(from_table(table) for form in self.forms for table in self._expand(**form))
 
     def _expand(
         self,
-        instruction: str,
-        inputs: list[str | list[str]],
         k: list[int],
         accumulators: list[str],
         arithmetic: dict[str, Any],
-        evidence: Any,
-        source: str,
-    ) -> Iterator[Unit]:
-        for pair, name, depth in itertools.product(inputs, accumulators, k):
-            a, b = map(as_format, [pair, pair] if isinstance(pair, str) else pair)
-            accumulator = as_format(name)
-            rule = _arithmetic(self.accumulators[name] | arithmetic, accumulator, depth)
-            yield Unit(a, b, accumulator, depth, rule, self.name, instruction, evidence, source)
-
-
-def _arithmetic(table: dict[str, Any], accumulator: Format, k: int) -> Arithmetic:
-    fields: dict[str, Any] = {"result_bits": accumulator.fraction_bits} | table
-    widened = fields.pop("widened", None)
-    whole = AlignedSum(**fields)
-    rule = dataclasses.replace(
-        whole, block=min(whole.block, k), result_bits=min(whole.result_bits, accumulator.fraction_bits)
-    )
-    return Widened(as_format(widened["format"]), widened["run"], rule) if widened else rule
+        inputs: list[str | list[str]] | None = None,
+        any_pair: list[str] | None = None,
+        widened_to: str | None = None,
+        **rest: Any,
+    ) -> Iterator[dict[str, Any]]:
+        pairs: list[Any] = [(x, x) if isinstance(x, str) else x for x in inputs or ()]
+        pairs += sorted(itertools.product(any_pair or (), repeat=2), key=lambda pair: pair[0] != pair[1])
+        for (a, b), accumulator, depth in itertools.product(pairs, accumulators, k):
+            rule = arithmetic if "kind" in arithmetic else self.accumulators[accumulator] | arithmetic
+            rule = rule | {key: min(rule[key], depth) for key in ("block", "group") if key in rule}
+            if rule.get("result_bits", 0) >= as_format(accumulator).fraction_bits:
+                del rule["result_bits"]
+            if widened_to:
+                rule = {"kind": "widened", "format": widened_to, "sum": rule}
+            yield rest | {
+                "a": a,
+                "b": b,
+                "accumulator": accumulator,
+                "k": depth,
+                "arithmetic": rule,
+                "architecture": self.name,
+            }

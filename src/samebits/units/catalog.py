@@ -1,15 +1,19 @@
 """Finding a GPU's unit from the names that people and drivers use."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from samebits.errors import BadType, BadValue, listed, suggestion
-from samebits.formats.format import Format, as_format
+from samebits.formats.format import FP32, Format, as_format
 from samebits.units.architecture import Architecture
+from samebits.units.storage import read_units
 from samebits.units.unit import Unit
+
+Gpu: TypeAlias = str | os.PathLike[str] | Unit
 
 _INSTRUCTION_NAMES = {"mma.sync": "mma", "wgmma.mma_async": "wgmma", "tcgen05.mma": "tcgen05"}
 
@@ -19,7 +23,7 @@ class NoSuchInputs(BadValue):
 
 
 def unit(
-    gpu: str | Unit,
+    gpu: Gpu,
     dtype: Any,
     *,
     b_dtype: Any = None,
@@ -30,27 +34,57 @@ def unit(
     """The unit that a GPU uses for these formats.
 
     Args:
-        gpu: A card (`h100`), an architecture (`hopper`, `sm_90`) or a driver's device name. A Unit
-            stands for a GPU that has that unit alone.
+        gpu: A card (`h100`), an architecture (`hopper`, `sm_90`) a driver's device name, or the path of
+            a unit file. A Unit stands for a GPU that has that unit alone.
         dtype: The format of A, and of B unless `b_dtype` is given.
         b_dtype: The format of B.
-        accumulator: The format of C and D.
-        instruction: `mma`, `wgmma` or `tcgen05`. By default, the one that the vendor's library uses.
+        accumulator: The format of C and D. The default gives way where the inputs have no float32 one, as fp64.
+        instruction: `mma`, `wgmma`, `tcgen05`, `mfma`, `wmma`, ... By default, the one that the vendor's library uses.
         k: The instruction's K. By default, its largest.
     """
-    a, total = as_format(dtype), as_format(accumulator)
-    b = a if b_dtype is None else as_format(b_dtype)
-    units: Sequence[Unit] = [gpu] if isinstance(gpu, Unit) else architecture(gpu).units
-    owner = f"the unit {gpu.name}" if isinstance(gpu, Unit) else gpu.strip()
+    b = None if b_dtype is None else as_format(b_dtype)
+    return choose(gpu, units_of(gpu), as_format(dtype), b, accumulator=accumulator, instruction=instruction, k=k)
+
+
+def units_of(gpu: Gpu) -> tuple[Unit, ...]:
+    if isinstance(gpu, Unit):
+        return (gpu,)
+    return read_units(gpu) if is_path(gpu) else architecture(gpu).units
+
+
+def is_path(gpu: object) -> bool:
+    """A name that ends in .toml, or that has a folder in it and exists, is a unit file."""
+    if not isinstance(gpu, str):
+        return isinstance(gpu, os.PathLike)
+    return gpu.lower().endswith(".toml") or (os.sep in gpu and os.path.exists(gpu))  # noqa: PTH110
+
+
+def choose(
+    gpu: Gpu,
+    units: Sequence[Unit],
+    a: Format,
+    b: Format | None = None,
+    *,
+    accumulator: Any = FP32,
+    instruction: str | None = None,
+    k: int | None = None,
+) -> Unit:
+    """`unit`, among units that are at hand. `gpu` only names them in errors."""
+    b, total = b or a, as_format(accumulator)
+    owner = f"the unit {gpu.name}" if isinstance(gpu, Unit) else str(gpu).strip()
     inputs = inputs_name(a, b)
 
     def keep(wanted: object, key: Callable[[Unit], object], lack: str, error: type[BadValue] = BadValue) -> list[Unit]:
         if kept := [u for u in units if key(u) == wanted]:
             return kept
-        raise error(f"{owner} has no {lack}; it has {listed(map(key, units), 'and')}")
+        have = list(dict.fromkeys(map(str, map(key, units))))
+        if len(have) > 12:
+            have = [*(name for name in have if " x " not in name), "mixed pairs of the short ones"]
+        raise error(f"{owner} has no {lack}; it has {listed(have, 'and')}")
 
     units = keep(inputs, lambda u: inputs_name(u.a, u.b), f"unit for {inputs}{_fp8_mix_up(a, units)}", NoSuchInputs)
-    units = keep(total, lambda u: u.accumulator, f"{total} accumulator for {inputs}")
+    if total != FP32 or any(u.accumulator == FP32 for u in units):
+        units = keep(total, lambda u: u.accumulator, f"{total} accumulator for {inputs}")
     if instruction is not None:
         name = str(instruction).lower()
         units = keep(_INSTRUCTION_NAMES.get(name, name), lambda u: u.instruction, f"{name} instruction for {inputs}")
@@ -74,11 +108,20 @@ def architectures() -> tuple[Architecture, ...]:
 
 
 def architecture(gpu: object) -> Architecture:
+    found = _named(gpu)
+    if not found.forms:
+        raise BadValue(
+            f"{found.title} ({str(gpu).strip()}) has no public bit-level model, so samebits cannot emulate it"
+        )
+    return found
+
+
+def _named(gpu: object) -> Architecture:
     """The architecture of a card, of another name for it, or of the card within a driver's device name."""
     if not isinstance(gpu, str):
-        raise BadType(f"gpu must be a name such as 'h100', or a Unit, not {type(gpu).__name__}")
+        raise BadType(f"gpu must be a name such as 'h100', a Unit or a unit file, not {type(gpu).__name__}")
     cards, index = _index()
-    words = _words(gpu[:200])
+    words = _words(gpu[:200].partition(":")[0])  # ROCm adds features, as in gfx942:sramecc+
     if "".join(words) in index:
         return index["".join(words)]
     phrases = ("".join(words[i:j]) for i in range(len(words)) for j in range(i + 1, len(words) + 1))
@@ -86,7 +129,7 @@ def architecture(gpu: object) -> Architecture:
     if len(found) > 1:
         raise BadValue(f"{gpu[:60]!r} names more than one GPU")
     if found:
-        return architecture(found.pop())
+        return _named(found.pop())
     known = [name for each in architectures() for name in (*each.cards, each.name, *each.aliases)]
     near = suggestion("".join(word for word in words if word not in ("nvidia", "geforce", "tesla")), known)
     raise BadValue(f"unknown GPU {gpu[:60]!r}{near}; `samebits units` lists those that have a model")
@@ -106,6 +149,9 @@ def _index() -> tuple[dict[str, Architecture], dict[str, Architecture]]:
 def _fp8_mix_up(given: Format, units: Sequence[Unit]) -> str:
     """The two families of fp8 share their field widths, and give the same bytes different values."""
     for own in (u.a for u in units):
-        if own != given and (own.exponent_bits, own.fraction_bits) == (given.exponent_bits, given.fraction_bits):
+        if own.specials != given.specials and (own.exponent_bits, own.fraction_bits) == (
+            given.exponent_bits,
+            given.fraction_bits,
+        ):
             return f" (fnuz and OCP fp8 are different formats: convert the values to {own}, do not view the bytes)"
     return ""

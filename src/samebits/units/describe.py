@@ -1,62 +1,117 @@
-"""A unit's arithmetic, in plain words and as data."""
+"""A unit's arithmetic in plain words."""
 
-from typing import Any
-
-from samebits.formats.format import Rounding
-from samebits.units.arithmetic import Widened
+from samebits.formats.format import FP64
+from samebits.units.arithmetic import AlignedSum, ComplementSum, Cut, FusedSum, GroupedSum, RoundedTree, Widened
 from samebits.units.unit import EVIDENCE, Unit
 
-ROUNDING_WORDS: dict[Rounding, str] = {
+ROUNDING_WORDS: dict[Cut, str] = {
     "nearest_even": "to nearest, ties to even",
     "nearest_away": "to nearest, ties away from zero",
     "toward_zero": "toward zero",
-    "up": "up",
-    "down": "down",
+    "up": "toward plus infinity",
+    "down": "toward minus infinity",
+    "sticky": "toward zero, with a sticky bit below,",
 }
+_RAW = "Each product is exact and is not normalised: its exponent is the sum of its operands' exponents."
 
 
 def steps(unit: Unit) -> list[str]:
     """What one instruction does, in order."""
-    rule, total = unit.sum, unit.accumulator
-    blocks = unit.k // rule.block
-    first, last = [], []
+    blocks, late = unit.k // unit.sum.block, isinstance(unit.arithmetic, Widened)
+    first = []
     if padding := unit.a.padding or unit.b.padding:
         first.append(f"The low {padding} bits of each float32 operand are dropped, with no rounding.")
-    if isinstance(unit.arithmetic, Widened):
-        first.append(
-            f"The operands are widened to {unit.arithmetic.format}. The {unit.k} products are dealt, "
-            f"{unit.arithmetic.run} at a time, to {blocks} blocks of {rule.block}. The running sum starts at zero."
-        )
-        last.append(f"After the last block, c is added by an ordinary {total} addition, to nearest, ties to even.")
-    else:
-        taken = "form one block" if blocks == 1 else f"are taken in order, in {blocks} blocks of {rule.block}"
-        first.append(f"The {unit.k} products {taken}. The running sum starts at c.")
-    width = total.name if rule.result_bits == total.fraction_bits else f"{rule.result_bits} fraction bits of {total}"
+    if late:
+        first.append(f"The operands are widened to {unit.adder_formats[0]}.")
+    if unit.a.scale:
+        first.append(f"Each {unit.a.scale_block} operands along K share one {unit.a.scale} scale.")
+    order = f"in the order {', '.join(map(str, unit.full_order))}" if unit.order else "in order"
+    taken = "form one block" if blocks == 1 and not unit.order else f"are taken {order}, in blocks of {unit.sum.block}"
+    first.append(f"The {unit.k} products {taken}. The running sum starts at {'zero' if late else 'c'}.")
+    last = f"After the last block, c is added by an ordinary {unit.accumulator} addition, to nearest, ties to even."
+    return [*first, *_block(unit), *([last] if late else [])]
+
+
+def _block(unit: Unit) -> list[str]:
+    rule, total = unit.sum, unit.accumulator
+    width = total.name
+    if unit.result_bits != total.fraction_bits:
+        fewer = unit.result_bits < total.fraction_bits
+        width = f"{unit.result_bits} fraction bits of {total}" if fewer else f"fp32, then cut to {total}"
+    rounded = f"The total is rounded {ROUNDING_WORDS[rule.rounding]} to {width}, and becomes the running sum."
+    match rule:
+        case AlignedSum():
+            terms = "Each product is exact, and has its true exponent." if rule.normalize else _RAW
+            if rule.run > 1:
+                terms = (
+                    f"Each run of {rule.run} products is summed and scaled exactly, and counts as one product. "
+                    "Its exponent is the sum of its scales' exponents, unless all its products are zero."
+                )
+            return [
+                terms,
+                "A block's exponent E is the largest among its nonzero products and the running sum, "
+                f"and at least {rule.exponent_floor}.",
+                f"Each of those terms is cut {ROUNDING_WORDS[rule.alignment_rounding]} to a multiple of "
+                f"2^(E-{rule.alignment_bits}). They are added exactly.",
+                rounded,
+            ]
+        case GroupedSum():
+            return [_RAW, *_grouped(rule), rounded]
+        case ComplementSum():
+            return [
+                _RAW,
+                f"The grid is 2^(E-{rule.alignment_bits}), where E is the largest exponent among the nonzero products, "
+                f"or 2^(C-{rule.sum_bits}) for the running sum's exponent C, if that is coarser.",
+                "Every term is cut toward zero to the grid. One whose sign is not the running sum's, even a zero, "
+                "grows by one step. They are added exactly.",
+                rounded,
+            ]
+        case FusedSum():
+            return ["A block's products and the running sum are added exactly.", rounded]
+        case RoundedTree():
+            return [
+                "A block's products are added in a balanced tree of pairs, whose root is added to the running sum.",
+                f"Every multiplication and addition is rounded {ROUNDING_WORDS[rule.rounding]} to {total}.",
+            ]
+
+
+def _grouped(rule: GroupedSum) -> list[str]:
+    join = "The groups' sums are cut toward minus infinity to the coarsest of their grids, and added. "
     return [
-        *first,
-        "Each product is exact and is not normalised: its exponent is the sum of its operands' exponents.",
-        "A block's exponent E is the largest among its nonzero products and the running sum, "
-        f"and at least {rule.exponent_floor}.",
-        f"Each of those terms is cut toward zero to a multiple of 2^(E-{rule.alignment_bits}). They are added exactly.",
-        f"The total is rounded {ROUNDING_WORDS[rule.rounding]} to {width}, and becomes the running sum.",
-        *last,
+        f"In each group of {rule.group}, the products are cut {ROUNDING_WORDS[rule.alignment_rounding]} to a multiple "
+        f"of 2^(E-{rule.alignment_bits}), where E is the largest exponent among the nonzero ones, and added exactly.",
+        (join if rule.joined and rule.group < rule.block else "")
+        + f"The common grid is the coarsest group's, or 2^(C-{rule.sum_bits}) for the running sum's exponent C, if "
+        "that is coarser. The products' sums and the running sum are cut toward minus infinity to it, and added.",
+        *(
+            [f"The running sum counts as zero if C is more than {rule.c_reach} below the largest E."]
+            if rule.c_reach
+            else []
+        ),
+        *([f"The total is cut toward minus infinity to {rule.total_bits} fraction bits."] if rule.total_bits else []),
     ]
 
 
 def edges(unit: Unit) -> str:
-    nan = unit.accumulator.hex(unit.accumulator.sign_bit - 1)
-    return f"Subnormals are kept. Overflow gives Inf. A zero result is +0. Every NaN is {nan}."
+    e, total = unit.edges, unit.accumulator
+
+    def word(nan: int) -> str:
+        fraction = (nan & 0x7FFFFF) << FP64.fraction_bits - 23 >> FP64.fraction_bits - total.fraction_bits
+        return total.hex((nan >> 31) * total.sign_bit + total.max_code + 1 + fraction)
+
+    flushed = " and ".join(name for name, on in (("operands", e.flush_inputs), ("sums", e.flush_results)) if on)
+    nans = f"Every NaN is {word(e.nan)}."
+    if e.operand_nan:
+        nans = f"A NaN operand gives {word(e.operand_nan)}, an invalid operation {word(e.nan)}, and a NaN c passes."
+    sentences = [
+        f"Subnormal {flushed} are flushed to zero." if flushed else "Subnormals are kept.",
+        "Overflow gives Inf, in a product too." if e.product_overflow else "Overflow gives Inf.",
+        "A result can be -0." if e.negative_zero else "A zero result is +0.",
+        nans,
+        *([f"Not known: {unit.unknown}."] if unit.unknown else []),
+    ]
+    return " ".join(sentences)
 
 
 def evidence(unit: Unit) -> str:
     return f"{unit.evidence} ({EVIDENCE[unit.evidence]}). Source: {unit.source}."
-
-
-def as_data(unit: Unit) -> dict[str, Any]:
-    """The unit as JSON values."""
-    arithmetic: dict[str, Any] = {"kind": "aligned_sum", **vars(unit.sum)}
-    if isinstance(unit.arithmetic, Widened):
-        wider = unit.arithmetic
-        arithmetic = {"kind": "widened", "format": wider.format.name, "run": wider.run, "sum": arithmetic}
-    formats = {"a": unit.a.name, "b": unit.b.name, "accumulator": unit.accumulator.name}
-    return vars(unit) | formats | {"arithmetic": arithmetic}

@@ -1,11 +1,29 @@
 """A Unit: what one matrix instruction computes, and how that is known."""
 
+import dataclasses
+import math
+import os
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from samebits.errors import BadValue, listed
-from samebits.formats.format import FP16, FP32, TF32, Format
-from samebits.units.arithmetic import MAX_K, AlignedSum, Arithmetic, Widened, check_range
+import numpy as np
+
+from samebits.errors import BadValue, listed, suggestion
+from samebits.formats.format import BF16, E2M1, FP16, FP32, FP64, Format, as_format
+from samebits.units.arithmetic import (
+    MAX_K,
+    AlignedSum,
+    Arithmetic,
+    ComplementSum,
+    Edges,
+    FusedSum,
+    GroupedSum,
+    RoundedTree,
+    Sum,
+    Widened,
+    check_choice,
+    check_range,
+)
 
 Evidence: TypeAlias = Literal["recorded", "published", "described"]
 EVIDENCE: dict[Evidence, str] = {
@@ -19,7 +37,11 @@ EVIDENCE: dict[Evidence, str] = {
 class Unit:
     """What one instruction computes: d = c + the dot product of `k` values of A and of B.
 
-    Units are equal when their formats, K and arithmetic are, whichever GPU they come from.
+    Units are equal when they compute by the same rules, whichever GPU they come from.
+
+    Attributes:
+        order: The order in which products are taken, repeated through K. Empty if it is ascending.
+        unknown: What no source fixes, so that these bits may not be the hardware's.
     """
 
     a: Format
@@ -27,29 +49,67 @@ class Unit:
     accumulator: Format
     k: int
     arithmetic: Arithmetic
-    architecture: str = field(compare=False)
-    instruction: str = field(compare=False)
-    evidence: Evidence = field(compare=False)
-    source: str = field(compare=False)
+    edges: Edges = field(default_factory=Edges)
+    order: tuple[int, ...] = ()
+    architecture: str = field(default="custom", compare=False)
+    instruction: str = field(default="mma", compare=False)
+    evidence: Evidence = field(default="described", compare=False)
+    source: str = field(default="its author", compare=False)
+    unknown: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
+        for name, kind in (("arithmetic", Arithmetic), ("edges", Edges), ("a", Format), ("b", Format)):
+            if not isinstance(getattr(self, name), kind):
+                raise BadValue(f"{name} cannot be {getattr(self, name)!r:.40}")
+        for name in ("architecture", "instruction", "source", "unknown"):
+            if not isinstance(text := getattr(self, name), str) or not text.isprintable():
+                raise BadValue(f"{name} must be one line of text, not {text!r:.40}")
+        check_choice("evidence", self.evidence, tuple(EVIDENCE))
         check_range("k", self.k, 1, MAX_K)
-        if self.evidence not in EVIDENCE:
-            raise BadValue(f"evidence must be {listed(EVIDENCE)}, not {self.evidence!r}")
-        if self.accumulator not in (FP32, FP16):
-            raise BadValue(f"accumulator must be fp32 or fp16, not {self.accumulator}")
         if self.k % self.sum.block:
             raise BadValue(f"block must divide k, but {self.sum.block} does not divide {self.k}")
-        check_range("result_bits", self.sum.result_bits, 1, self.accumulator.fraction_bits)
+        is_order = isinstance(self.order, tuple) and all(type(i) is int for i in self.order)
+        if not is_order or sorted(self.order) != list(range(len(self.order))) or self.k % (len(self.order) or 1):
+            raise BadValue(f"order must list the numbers below some divisor of k = {self.k}, each once")
+        self._check_formats()
+        self._check_scales()
+
+    def _check_formats(self) -> None:
+        if self.accumulator == FP64:
+            plain = Edges(self.edges.nan, negative_zero=True)
+            if (self.a, self.b, self.arithmetic, self.edges, self.order) != (FP64, FP64, FusedSum(1), plain, ()):
+                raise BadValue("an fp64 accumulator takes only fp64 operands, in a plain IEEE FMA chain")
+            return
+        only_fp32 = isinstance(self.sum, RoundedTree)
+        check_choice("accumulator", self.accumulator, (FP32,) if only_fp32 else (FP32, FP16, BF16))
+        if isinstance(self.sum, AlignedSum):
+            check_range("result_bits", self.result_bits, 1, self.accumulator.fraction_bits)
         for given, seen in zip((self.a, self.b), self.adder_formats, strict=True):
-            if not TF32.holds(seen):
-                raise BadValue(f"an aligned sum takes operands no wider than tf32, not {seen}")
+            if not FP32.holds(seen):
+                raise BadValue(f"an {self.accumulator} accumulator takes operands no wider than fp32, not {seen}")
             if not seen.holds(given):
                 raise BadValue(f"{given} cannot be widened to {seen}")
+        if isinstance(self.arithmetic, Widened) and (
+            self.edges != Edges(self.edges.nan) or self.arithmetic.format.scale
+        ):
+            raise BadValue("a widened unit takes no scales, and no edge rule but nan")
+
+    def _check_scales(self) -> None:
+        run = self.sum.run if isinstance(self.sum, AlignedSum) else 1
+        if (self.a.scale, self.a.scale_block) != (self.b.scale, self.b.scale_block):
+            raise BadValue(f"{self.a} and {self.b} are not scaled alike")
+        if self.a.scale and (not isinstance(self.arithmetic, AlignedSum) or self.order or self.k % self.a.scale_block):
+            raise BadValue(
+                f"{self.a} needs an aligned sum in ascending order, with k a multiple of {self.a.scale_block}"
+            )
+        if run > 1 and not (
+            self.a.scale and self.a.scale_block % run == 0 and self.a.dtype == self.b.dtype == E2M1.dtype
+        ):
+            raise BadValue("run needs scaled e2m1 operands, and must divide their scales' block")
 
     @property
-    def sum(self) -> AlignedSum:
-        """The block sum at the heart of the arithmetic."""
+    def sum(self) -> Sum:
+        """How a block is summed."""
         return self.arithmetic.sum if isinstance(self.arithmetic, Widened) else self.arithmetic
 
     @property
@@ -60,8 +120,65 @@ class Unit:
         return self.a, self.b
 
     @property
+    def result_bits(self) -> int:
+        """Fraction bits that a block's rounding keeps. Any that the accumulator lacks are then cut."""
+        if isinstance(self.sum, GroupedSum | ComplementSum) and self.accumulator == BF16:
+            return FP32.fraction_bits
+        return (isinstance(self.sum, AlignedSum) and self.sum.result_bits) or self.accumulator.fraction_bits
+
+    @property
+    def full_order(self) -> list[int]:
+        """Which of the instruction's products each place takes."""
+        period = self.order or (0,)
+        return [first + i for first in range(0, self.k, len(period)) for i in period]
+
+    @property
     def name(self) -> str:
         return f"{self.architecture} {self.instruction} {self.a} x {self.b} + {self.accumulator}, k={self.k}"
 
     def __repr__(self) -> str:
         return f"<Unit {self.name} ({self.evidence})>"
+
+    def replace(self, **changes: Any) -> "Unit":
+        """A validated copy with some fields changed: its own, its arithmetic's or its edges'.
+
+        `dtype` sets both `a` and `b`. If a new `block` does not divide `k`, `k` follows it; if a new `k`
+        is smaller than the block, the block follows. The copy no longer claims this unit's evidence.
+        """
+        changes = {name: value.item() if isinstance(value, np.generic) else value for name, value in changes.items()}
+        if "dtype" in changes:
+            changes = dict.fromkeys("ab", changes.pop("dtype")) | changes
+        arithmetic, edges = changes.pop("arithmetic", self.arithmetic), changes.pop("edges", self.edges)
+        if not isinstance(arithmetic, Arithmetic) or not isinstance(edges, Edges):
+            raise BadValue("arithmetic and edges must be records from samebits.units.arithmetic")
+        rule = arithmetic.sum if isinstance(arithmetic, Widened) else arithmetic
+        known = [[each.name for each in dataclasses.fields(record)] for record in (self, rule, edges)]
+        own, of_rule, of_edges = ({name: changes.pop(name) for name in names if name in changes} for names in known)
+        for name in changes:
+            hint = suggestion(name, (each for names in known for each in names))
+            raise BadValue(
+                f"a unit of kind {rule.kind} has no field {name!r}{hint}; its sum has {listed(known[1], 'and')}"
+            )
+
+        if "k" in own and "block" not in of_rule:
+            check_range("k", own["k"], 1, MAX_K)
+            of_rule["block"] = min(rule.block, own["k"])
+        if isinstance(rule, GroupedSum) and "block" in of_rule and "group" not in of_rule:
+            check_range("block", of_rule["block"], 1, MAX_K)
+            of_rule["group"] = of_rule["block"] if rule.group == rule.block else math.gcd(rule.group, of_rule["block"])
+        rule = dataclasses.replace(rule, **of_rule)
+        if "k" not in own and self.k % rule.block:
+            own["k"] = math.lcm(rule.block, len(self.order) or 1, self.a.scale_block or 1)
+        own |= {name: as_format(own[name]) for name in ("a", "b", "accumulator") if name in own}
+        if isinstance(own.get("order"), list | range):
+            own["order"] = tuple(own["order"])
+        own["arithmetic"] = Widened(arithmetic.format, rule) if isinstance(arithmetic, Widened) else rule  # type: ignore[arg-type]
+        origin = self.source if self.architecture == "custom" else f"changed from {self.name}"
+        labels: dict[str, Any] = {"architecture": "custom", "evidence": "described", "source": origin}
+        return dataclasses.replace(self, edges=dataclasses.replace(edges, **of_edges), **labels | own)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a unit file, whose path then works wherever a GPU's name does."""
+        from samebits.units.storage import write_units
+
+        write_units(path, [self])

@@ -13,7 +13,7 @@ from samebits.errors import BadFile
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A stream whose bytes become `path` if the block ends well. Otherwise `path` is as it was."""
-    target = path.resolve()  # write through a link, not over it
+    target = Path(os.path.realpath(path))  # write through a link, not over it
     draft = target.with_name(f".samebits-{os.urandom(6).hex()}.part")
     try:
         with draft.open("xb") as stream:

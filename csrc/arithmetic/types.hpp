@@ -1,0 +1,75 @@
+// Plain descriptions of formats and units. Everything in this folder is compiled both for CPU vectors
+// and, through NVRTC, for single CUDA threads.
+#pragma once
+
+#if defined(__CUDACC_RTC__)
+typedef int int32_t;
+typedef long long int64_t;
+typedef unsigned uint32_t;
+typedef unsigned long long uint64_t;
+#define INLINE __forceinline__
+#else
+#include <cstdint>
+#define INLINE inline __attribute__((always_inline))
+#endif
+
+namespace samebits {
+
+// `sticky` is for alignment only: toward zero, and half a step more if anything was lost.
+enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, sticky };
+
+// Which codes are not numbers: IEEE's, only the all-ones NaN, only a NaN in place of -0, or none.
+enum class Specials { ieee, fn, fnuz, none };
+
+struct Format {
+  int exponent_bits;
+  int fraction_bits;  // 0 for a bare power of two, which has no sign and no zero
+  int bias;
+  int padding;  // unused low bits of the word
+  Specials specials;
+  int64_t max_code;  // of the largest finite value, without padding
+};
+
+enum class Kind { aligned, grouped, complement, fused, tree };
+
+// The kinds of units/arithmetic.py in one flat record; each reads the fields that it has there.
+struct Unit {
+  Kind kind;
+  Format a, b;  // as the adder sees them, which fixes the exponent of a subnormal
+  Format accumulator, scale;
+  int scale_block;  // 0 with no scales
+  int k;            // K is padded with zeros to a multiple of this
+  int block;        // products in one step
+  int group;        // products in a run, a group or a tree
+  bool late;        // each instruction sums from zero, and adds c last, to nearest even
+
+  int alignment_bits;
+  Rounding alignment_rounding;
+  bool normalize;
+  int exponent_floor;
+  int sum_bits, total_bits, c_reach;  // the last two are 0 when absent
+  bool joined;
+  int result_bits;
+  Rounding rounding;
+
+  bool flush_inputs, flush_results, product_overflow, negative_zero;
+  uint32_t nan, operand_nan;  // float32 words; the second is 0 when absent
+};
+
+// Records arrive as the flat lists of numbers that engines/native.py writes.
+constexpr int format_fields = 6, unit_fields = 4 * format_fields + 22;
+
+constexpr Format read_format(const int64_t* x) {
+  return {int(x[0]), int(x[1]), int(x[2]), int(x[3]), Specials(x[4]), x[5]};
+}
+
+constexpr Unit read_unit(const int64_t* formats) {
+  const int64_t* x = formats + 4 * format_fields;
+  return {Kind(x[0]), read_format(formats), read_format(formats + 6), read_format(formats + 12), read_format(formats + 18),
+          int(x[1]), int(x[2]), int(x[3]), int(x[4]), x[5] != 0,
+          int(x[6]), Rounding(x[7]), x[8] != 0, int(x[9]), int(x[10]), int(x[11]), int(x[12]), x[13] != 0,
+          int(x[14]), Rounding(x[15]),
+          x[16] != 0, x[17] != 0, x[18] != 0, x[19] != 0, uint32_t(x[20]), uint32_t(x[21])};
+}
+
+}  // namespace samebits

@@ -1,0 +1,205 @@
+"""The functions of Khattak and Mikaitis's MATLAB toolbox, with its names, arguments and order of scaling.
+
+Each computes D = alpha * A * B + beta * C and returns float64. docs/toolbox.md lists where the
+results differ from the toolbox's, which is where the toolbox differs from the hardware.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from samebits.compiled import in_default_fp_state
+from samebits.errors import BadType, BadValue, listed, suggestion
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to, to_numbers
+from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, FP64, TF32, Format, Rounding
+from samebits.gemm.products import mma
+from samebits.units import catalog
+from samebits.units.arithmetic import AlignedSum, Edges, FusedSum, GroupedSum, RoundedTree, Sum
+from samebits.units.unit import Unit
+
+_FORMATS = {
+    name: format
+    for format, names in {
+        FP16: "fp16 binary16 half",
+        BF16: "bf16 bfloat16 brainfloat16",
+        TF32: "tf32 tensorfloat32 xf32",
+        E4M3: "fp8-e4m3 e4m3 fp8",
+        E5M2: "fp8-e5m2 e5m2 bf8",
+        FP32: "fp32 binary32 single",
+    }.items()
+    for name in names.split()
+}
+_FNUZ = {E4M3: E4M3FNUZ, E5M2: E5M2FNUZ}
+_MODES: dict[str, Rounding] = {"rz": "toward_zero", "rne": "nearest_even", "rd": "down", "ru": "up"}
+_PARAMETERS: dict[str, Any] = {
+    "fma": None,
+    "neab": 0,
+    "frmode": "rz",
+    "armode": "rd",
+    "stkbitenabled": 0,
+    "global_alignment": 1,
+    "late_partial_sum": 0,
+    "odd_even_grouping": 0,
+    "pair_wise_sum": 0,
+    "correct_rounding": 0,
+    "denorm_prd": 1,
+    "min_exp_limit": -1024,
+    "c_min_exp_limit": 0,
+    "prd_limit": 0,
+    "in_subnormals": 1,
+    "out_subnormals": 1,
+    "fp8_fnuz": 0,
+}
+
+
+class _Model(Protocol):
+    def __call__(self, alpha: Any, A: Any, B: Any, beta: Any, C: Any, informat: str, outformat: str = ...) -> Array: ...
+
+
+def _model(name: str, gpu: str, change: Callable[[Unit], Unit] = lambda unit: unit) -> _Model:
+    def model(alpha: Any, A: Any, B: Any, beta: Any, C: Any, informat: str, outformat: str = "fp32") -> Array:
+        given, total = _format(informat), _format(outformat)
+        if any(u.a == _FNUZ.get(given) for u in catalog.units_of(gpu)):
+            given = _FNUZ[given]
+        return _gemm(alpha, A, B, beta, C, change(catalog.unit(gpu, given, accumulator=total)))
+
+    model.__name__ = model.__qualname__ = name
+    model.__doc__ = f"D = alpha * A * B + beta * C as the toolbox's {name}, on the {gpu} unit."
+    return model
+
+
+A100TC = _model("A100TC", "a100")
+A2TC = _model("A2TC", "a2")
+A30TC = _model("A30TC", "a30")
+AdaTC = _model("AdaTC", "ada")
+L40STC = _model("L40STC", "l40s")
+H100TC = _model("H100TC", "h100")
+H200TC = _model("H200TC", "h200")
+B200TC = _model("B200TC", "b200")
+B200TCRN = _model("B200TCRN", "b200", lambda unit: unit.replace(rounding="nearest_even"))
+RTXPRO6000TC = _model("RTXPRO6000TC", "rtxpro6000")
+MI100MC = _model("MI100MC", "mi100")
+MI210MC = _model("MI210MC", "mi210")
+MI250MC = _model("MI250MC", "mi250")
+MI300AMC = _model("MI300AMC", "mi300a")
+MI300XMC = _model("MI300XMC", "mi300x")
+
+
+def V100TC(alpha: Any, A: Any, B: Any, beta: Any, C: Any, outformat: str = "fp32") -> Array:
+    """D = alpha * A * B + beta * C as the toolbox's V100TC, whose inputs are always fp16."""
+    return _gemm(alpha, A, B, beta, C, catalog.unit("v100", FP16, accumulator=_format(outformat)))
+
+
+def CustomTC(alpha: Any, A: Any, B: Any, beta: Any, C: Any, informat: str, outformat: str, params: Any) -> Array:
+    """D = alpha * A * B + beta * C on the unit that `custom_unit` makes of these parameters."""
+    return _gemm(alpha, A, B, beta, C, custom_unit(informat, outformat, params))
+
+
+GEMM = CustomTC
+
+
+def Generic_BFMA_TC(a_block: Any, b_block: Any, c: Any, params: Any) -> float:
+    """One block. `params` also gives the formats, as NoManBitsIn, NoExpBitsIn, NoManBitsOut and NoExpBitsOut."""
+    given, names = _table(params), []
+    for side in ("In", "Out"):
+        widths = given.pop(f"NoExpBits{side}", None), given.pop(f"NoManBits{side}", None)
+        names += [name for name, f in _FORMATS.items() if (f.exponent_bits, f.fraction_bits) == widths][:1]
+    if len(names) != 2:
+        raise BadValue("params must give two known formats in NoExpBitsIn, NoManBitsIn, NoExpBitsOut and NoManBitsOut")
+    a, b = _matrix(a_block, "a_block").reshape(1, -1), _matrix(b_block, "b_block").reshape(-1, 1)
+    return float(CustomTC(1, a, b, 1, c, names[0], names[1], {"fma": a.size} | given)[0, 0])
+
+
+def custom_unit(informat: str, outformat: str, params: Any) -> Unit:
+    """The Unit that the toolbox's parameters describe. `params` is a dict, or an object with attributes."""
+    given = _table(params)
+    for name in given.keys() - _PARAMETERS.keys():
+        raise BadValue(f"unknown parameter {name!r}{suggestion(name, _PARAMETERS)}")
+    if "fma" not in given:
+        raise BadValue("params needs fma, the block size")
+    p = _PARAMETERS | {name: value if name.endswith("mode") else _whole(name, value) for name, value in given.items()}
+    operands, total = _format(informat), _format(outformat)
+    operands = _FNUZ.get(operands, operands) if p["fp8_fnuz"] else operands
+    try:
+        rule = _sum(p, total)
+    except BadValue as error:
+        raise BadValue(f"{error} (fma is the block, and neab + 23 the alignment_bits)") from None
+    edges = Edges(
+        flush_inputs=not p["in_subnormals"],
+        flush_results=not p["out_subnormals"],
+        product_overflow=bool(p["prd_limit"]),
+        negative_zero=not isinstance(rule, AlignedSum),
+    )
+    interleaved = isinstance(rule, GroupedSum) and rule.group < rule.block
+    order = (*range(0, rule.block, 2), *range(1, rule.block, 2)) if interleaved else ()
+    return Unit(operands, operands, total, rule.block, rule, edges, order, source="the MATLAB toolbox's parameters")
+
+
+def _sum(p: dict[str, Any], total: Format) -> Sum:
+    """The structure flags have the toolbox's precedence."""
+    block, bits, rounding = p["fma"], 23 + p["neab"], _MODES.get(str(p["frmode"]).lower())
+    if rounding is None:
+        raise BadValue(f"frmode must be {listed(_MODES)}, not {p['frmode']!r}")
+    if p["correct_rounding"]:
+        return FusedSum(block, rounding)
+    if p["pair_wise_sum"]:
+        _require(rounding == "nearest_even", "pair_wise_sum needs frmode 'rne'")
+        return RoundedTree(block)
+    if p["global_alignment"] and not p["late_partial_sum"]:
+        kept = bits if 0 < bits < total.fraction_bits else None
+        cut: Any = "sticky" if p["stkbitenabled"] else "toward_zero"
+        return AlignedSum(block, bits, max(p["min_exp_limit"], -300), rounding, kept, cut, not p["denorm_prd"])
+    _require(p["global_alignment"] or p["odd_even_grouping"], "one of the four structure flags must be set")
+    _require(
+        str(p["armode"]).lower() == "rd" and p["denorm_prd"] and not p["stkbitenabled"] and p["min_exp_limit"] < -252,
+        "late_partial_sum and odd_even_grouping need armode 'rd', denorm_prd 1, no sticky bit and no min_exp_limit",
+    )
+    group, reach = (block, None) if p["global_alignment"] else (max(block // 2, 1), bits + 1)
+    _require(group == block or block % 2 == 0, "odd_even_grouping needs an even fma")
+    return GroupedSum(block, group, bits, bits + 8, joined=True, total_bits=bits + 7, c_reach=reach, rounding=rounding)
+
+
+@in_default_fp_state
+def _gemm(alpha: Any, A: Any, B: Any, beta: Any, C: Any, unit: Unit) -> Array:
+    """alpha is applied to A before A is rounded, and beta * C starts the chain."""
+    scale_a, scale_c = _matrix(alpha, "alpha"), _matrix(beta, "beta")
+    if scale_a.size != 1 or scale_c.size != 1:
+        raise BadValue("alpha and beta must be single numbers")
+    c = _matrix(0 if C is None or np.size(C) == 0 else C, "C")
+    into: Rounding = "toward_zero" if unit.a == TF32 else "nearest_even"
+    with np.errstate(all="ignore"):
+        a, b = round_to(scale_a * _matrix(A, "A"), unit.a, into), round_to(_matrix(B, "B"), unit.b, into)
+        start = round_to(scale_c * c, unit.accumulator, "toward_zero" if unit.accumulator == FP32 else "nearest_even")
+    return round_to(mma(a, b, start, unit=unit), FP64)
+
+
+def _matrix(x: object, name: str) -> Array:
+    """As in MATLAB, a number is 1 x 1 and a vector is a row."""
+    return np.atleast_2d(round_to(to_numbers(x, name), FP64))
+
+
+def _format(name: object) -> Format:
+    if str(name).lower() not in _FORMATS:
+        raise BadValue(f"unknown format {name!r}{suggestion(str(name), _FORMATS)}; choose {listed(_FORMATS)}")
+    return _FORMATS[str(name).lower()]
+
+
+def _table(params: Any) -> dict[str, Any]:
+    if not isinstance(params, Mapping) and not hasattr(params, "__dict__"):
+        raise BadType(f"params must be a dict or an object with attributes, not {type(params).__name__}")
+    return {str(name): value for name, value in (params if isinstance(params, Mapping) else vars(params)).items()}
+
+
+def _whole(name: str, value: Any) -> int:
+    """MATLAB's numbers are floats."""
+    number = _matrix(value, name)
+    if number.size != 1 or not np.isfinite(number).all() or number.item() % 1:
+        raise BadValue(f"{name} must be a whole number, not {value!r:.40}")
+    return int(number.item())
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise BadValue(message)

@@ -1,0 +1,137 @@
+"""The same arithmetic on an NVIDIA GPU's ordinary cores, compiled for each unit."""
+
+import functools
+import math
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebits.compiled import core
+from samebits.engines.native import unit_fields
+from samebits.engines.product import Coded, Product
+from samebits.formats.arrays import MAX_DIMENSIONS, byte_strides, is_tensor
+from samebits.formats.casting import format_fields
+from samebits.formats.format import FP32, FP64, Format
+from samebits.runtime import cuda
+from samebits.units.arithmetic import AlignedSum, Edges
+from samebits.units.unit import Unit
+
+_THREADS, _TILE, _MAX_BLOCKS = 256, 64, (1 << 31) - 1
+_TILE_THREADS = 128  # as in tiled.cuh
+_SLACK = 32  # rows that the tiled kernel may read past a packed operand
+
+
+class View(NamedTuple):
+    """Matrices in device memory; strides are in bytes, the last two for rows and columns."""
+
+    address: int
+    strides: tuple[int, ...]
+
+    def fields(self) -> list[int]:
+        return [self.address, *self.strides[-2:], *_padded(self.strides[:-2])]
+
+
+_ABSENT = View(0, (0, 0))
+
+
+def run(product: Product, threads: int) -> None:
+    p, d = product, product.d.words
+    *batch, m, n = d.shape
+    k = p.a.words.shape[-1]
+    depth = k + -k % p.unit.k
+    source = product_source(p.unit, p.d.format, p.bias.format if p.bias else FP32, p.saturates)
+    with cuda.queue(d.device if is_tensor(d) else None) as queue:
+
+        def launch(kernel: str, blocks: int, shape: Iterable[int], *views: View) -> None:
+            views += (_ABSENT,) * (7 - len(views))
+            sizes = [m, n, k, depth, len(batch), *_padded(shape)]
+            argument = [*sizes, *(field for view in views for field in view.fields())]
+            queue.launch(
+                source,
+                headers(),
+                kernel,
+                max(1, min(blocks, _MAX_BLOCKS)),
+                _TILE_THREADS if kernel == "tiled" else _THREADS,
+                argument,
+            )
+
+        def packed(view: View, kernel: str, lines: int) -> View:
+            """As (depth, lines) float32. An operand that is broadcast over the batch is packed once."""
+            shape = [extent if stride else 1 for extent, stride in zip(batch, view.strides, strict=False)]
+            count = math.prod(shape) * depth * lines
+            strides = [4 * math.prod(shape[i + 1 :]) * depth * lines * (shape[i] > 1) for i in range(len(shape))]
+            out = View(queue.allocate(4 * (count + _SLACK * lines)), (*strides, 4 * lines, 4))
+            launch(kernel, -(-count // (16 * _THREADS)), shape, view, out)
+            return out
+
+        a, b, *rest = (_view(x, queue) for x in (p.a, p.b, p.c, p.bias, p.a_scales, p.b_scales))
+        if p.unit.accumulator != FP64:
+            a, b = packed(a, "pack_a", m), packed(b, "pack_b", n)
+        out = View(d.data_ptr() if is_tensor(d) else queue.allocate(d.nbytes), byte_strides(d))
+        if is_tiled(p.unit) and k and m * n >= 4 * max(m, n, _TILE):
+            launch("tiled", math.prod(batch) * -(-m // _TILE) * -(-n // _TILE), batch, a, b, *rest, out)
+        else:
+            launch("general", -(-math.prod(d.shape) // _THREADS), batch, a, b, *rest, out)
+        if not is_tensor(d):
+            queue.download(d.ctypes.data, out.address, d.nbytes)
+
+
+def rounded(tensor: Any, source: Format, target: Format) -> Any:
+    """The words of a CUDA tensor's values in another format, to nearest even."""
+    torch, tensor = sys.modules["torch"], tensor.contiguous()
+    words = torch.empty(tensor.shape, dtype=getattr(torch, f"int{8 * target.word.itemsize}"), device=tensor.device)
+    with cuda.queue(tensor.device) as queue:
+        blocks = max(1, min(-(-tensor.numel() // _THREADS), _MAX_BLOCKS))
+        argument = [tensor.data_ptr(), words.data_ptr(), tensor.numel()]
+        queue.launch(cast_source(source, target), headers(), "cast", blocks, _THREADS, argument)
+    return words
+
+
+def is_tiled(unit: Unit) -> bool:
+    """Whether csrc/cuda/tiled.cuh takes the unit."""
+    rule = unit.arithmetic
+    if not isinstance(rule, AlignedSum) or unit.a.scale or rule.normalize or rule.alignment_rounding != "toward_zero":
+        return False
+    return rule.block in (2, 4, 8, 16, 32) and rule.alignment_bits <= 27 and unit.edges == Edges(unit.edges.nan)
+
+
+@functools.lru_cache(maxsize=1024)
+def product_source(unit: Unit, out: Format, bias: Format, saturate: bool) -> str:
+    formats = {"A": unit.a, "B": unit.b, "BIAS": bias, "OUT": out}
+    macros = {f"{name}_FIELDS": format_fields(each) for name, each in formats.items()}
+    macros |= {"UNIT_FIELDS": unit_fields(unit), "ORDER": tuple(unit.full_order), "SATURATE": (saturate,)}
+    return _source(macros, "tiled.cuh" if is_tiled(unit) else "general.cuh")
+
+
+def cast_source(source: Format, target: Format) -> str:
+    return _source({"FROM_FIELDS": format_fields(source), "TO_FIELDS": format_fields(target)}, "cast.cuh")
+
+
+def _source(macros: dict[str, tuple[int, ...]], header: str) -> str:
+    lines = (f"#define {name} {', '.join(str(int(x)) for x in numbers)}\n" for name, numbers in macros.items())
+    return f'{"".join(lines)}#include "{header}"\n'
+
+
+@functools.cache
+def headers() -> dict[str, str]:
+    """The installed copies of csrc/arithmetic and csrc/cuda, by bare name."""
+    files = (file for folder in ("arithmetic", "cuda") for file in (Path(core.__file__).parent / folder).iterdir())
+    return {file.name: re.sub(r'#include "\.\./\w+/', '#include "', file.read_text("utf-8")) for file in files}
+
+
+def _padded(numbers: Iterable[int]) -> list[int]:
+    return [*numbers, *[0] * MAX_DIMENSIONS][:MAX_DIMENSIONS]
+
+
+def _view(x: Coded | None, queue: cuda.Queue) -> View:
+    if x is None:
+        return _ABSENT
+    words = x.words
+    if is_tensor(words):
+        return View(words.data_ptr(), byte_strides(words))
+    distinct = np.ascontiguousarray(words[tuple(slice(None) if stride else slice(1) for stride in words.strides)])
+    return View(queue.upload(distinct.ctypes.data, distinct.nbytes), np.broadcast_to(distinct, words.shape).strides)

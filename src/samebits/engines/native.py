@@ -1,0 +1,33 @@
+"""Units as the flat lists of numbers that csrc/arithmetic/types.hpp reads."""
+
+import functools
+
+from samebits.formats.casting import format_fields
+from samebits.formats.format import FP32
+from samebits.units.arithmetic import CUTS, AlignedSum, ComplementSum, FusedSum, GroupedSum, RoundedTree, Widened
+from samebits.units.unit import Unit
+
+_KINDS = (AlignedSum, GroupedSum, ComplementSum, FusedSum, RoundedTree)
+
+
+@functools.lru_cache(maxsize=1024)
+def unit_fields(unit: Unit) -> tuple[int, ...]:
+    rule, edges = unit.sum, unit.edges
+    formats = (*unit.adder_formats, unit.accumulator, unit.a.scale or FP32)
+
+    def field(name: str) -> int:
+        return int(getattr(rule, name, None) or 0)
+
+    # A tree takes its c once for the whole instruction, so there the instruction is the step.
+    block, group = (
+        (unit.k, rule.block) if isinstance(rule, RoundedTree) else (rule.block, field("group") or field("run"))
+    )
+    return (
+        *(number for each in formats for number in format_fields(each)),
+        *(_KINDS.index(type(rule)), unit.a.scale_block, unit.k, block, group, isinstance(unit.arithmetic, Widened)),
+        *(field("alignment_bits"), CUTS.index(getattr(rule, "alignment_rounding", "toward_zero")), field("normalize")),
+        *map(field, ("exponent_floor", "sum_bits", "total_bits", "c_reach", "joined")),
+        *(unit.result_bits, CUTS.index(rule.rounding)),
+        *(edges.flush_inputs, edges.flush_results, edges.product_overflow, edges.negative_zero),
+        *(edges.nan, edges.operand_nan or 0),
+    )

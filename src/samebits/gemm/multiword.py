@@ -1,0 +1,94 @@
+"""Multi-word products: float64 matrices through a low-precision unit, a few words at a time.
+
+The method is Mary and Mikaitis's ("Error analysis of matrix multiplication with narrow range
+floating-point arithmetic"), in the order of Khattak and Mikaitis's experiment.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from samebits.compiled import in_default_fp_state
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array, like
+from samebits.formats.casting import exactly, round_to, to_numbers
+from samebits.formats.format import FP64, Format, Rounding, as_rounding
+from samebits.gemm.products import check_unit, mma
+from samebits.gemm.shapes import result_shape
+from samebits.units.arithmetic import check_range
+from samebits.units.unit import Unit
+
+MAX_WORDS = 32
+
+
+def multiword_matmul(a: Any, b: Any, *, words: int, unit: Unit, rounding: Rounding = "nearest_even") -> Any:
+    """a @ b in float64, from products of `words` pieces of each in the unit's format.
+
+    Each row of a and column of b is scaled by a power of two so that no sum can overflow. The scaled
+    matrices are split into words, each the rounding of what the earlier ones left. The products of
+    words j and k with j + k < `words` run as one chain through the unit, largest first, and the
+    scaling is undone.
+
+    Args:
+        a: (..., M, K), finite.
+        b: (..., K, N), finite.
+        words: How many words each matrix is split into.
+        unit: From `samebits.unit`.
+        rounding: How each word is rounded.
+    """
+    check_unit(unit)
+    return like(in_words_of(unit.a, unit.b, a, b, words, unit, as_rounding(rounding)), a, b)
+
+
+@in_default_fp_state
+def in_words_of(
+    a_format: Format, b_format: Format, a: object, b: object, words: int, unit: Unit, rounding: Rounding
+) -> Array:
+    """`multiword_matmul`, where the words' formats may be others of the unit's precision."""
+    check_range("words", int(words) if isinstance(words, np.integer) else words, 1, MAX_WORDS)
+    if unit.a.scale or unit.a.fraction_bits != unit.b.fraction_bits:
+        raise BadValue(f"multi-word products need unscaled operands of one precision, not {unit.a} x {unit.b}")
+    x, y = (exactly(to_numbers(m, name), FP64, name, "round it with sb.cast") for m, name in ((a, "a"), (b, "b")))
+    shape = result_shape(x.shape, y.shape)
+    x, y = x if x.ndim > 1 else x[None, :], y if y.ndim > 1 else y[:, None]
+    limit = scaling_limit(unit, x.shape[-1])
+    x_shifts, y_shifts = _shifts(x, "a", -1, limit), _shifts(y, "b", -2, limit)
+    xs = _split(np.ldexp(x, x_shifts), a_format, words, rounding)
+    ys = [round_to(word, unit.b, saturate=True) for word in _split(np.ldexp(y, y_shifts), b_format, words, rounding)]
+
+    total = None
+    for j, word in enumerate(xs):
+        for k, other in enumerate(ys[: words - j]):
+            weighted = np.ldexp(round_to(word, FP64), -(j + k) * _precision(unit.a))
+            total = mma(round_to(weighted, unit.a, saturate=True), other, total, unit=unit)
+    with np.errstate(over="ignore"):
+        return np.asarray(np.ldexp(round_to(np.asarray(total), FP64), -x_shifts - y_shifts)).reshape(shape)
+
+
+def scaling_limit(unit: Unit, k: int) -> float:
+    """The largest magnitude that the operands may have, if no sum of k products is to overflow."""
+    return min(unit.a.largest, unit.b.largest, math.sqrt(unit.accumulator.largest / max(k, 1)))
+
+
+def _precision(format: Format) -> int:
+    return format.fraction_bits + 1
+
+
+def _shifts(x: Array, name: str, axis: int, limit: float) -> Array:
+    """The exponent of the largest power of two that keeps each line's magnitudes within the limit."""
+    largest = np.abs(x).max(axis, keepdims=True, initial=0)
+    if not np.isfinite(largest).all():
+        raise BadValue(f"{name} holds Inf or NaN, which cannot be scaled and split")
+    (fraction, exponent), (limit_fraction, limit_exponent) = np.frexp(largest), math.frexp(limit)
+    return np.asarray(limit_exponent - exponent - (fraction > limit_fraction))
+
+
+def _split(rest: Array, format: Format, count: int, rounding: Rounding) -> list[Array]:
+    """x = word 0 + u word 1 + u^2 word 2 + ..., where u is the format's unit roundoff."""
+    words = [round_to(rest, format, rounding, saturate=True)]
+    while len(words) < count:
+        with np.errstate(over="ignore"):
+            rest = np.ldexp(rest - round_to(words[-1], FP64), _precision(format))
+        words.append(round_to(rest, format, rounding, saturate=True))
+    return words

@@ -1,0 +1,129 @@
+"""One block of each kind of arithmetic."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from samebits.reference.numbers import ZERO, Number, flushed, round_into, to_multiple, total
+from samebits.units.arithmetic import AlignedSum, ComplementSum, Cut, FusedSum, GroupedSum, RoundedTree
+from samebits.units.unit import Unit
+
+T = TypeVar("T")
+_NO_EXPONENT = -400  # below that of every product
+
+
+class Term(NamedTuple):
+    """A product by its k, or another addend by name. A zero, Inf or NaN has no exponent."""
+
+    name: int | str
+    value: Number
+    exponent: int | None
+    kept: Number
+
+
+class Step(NamedTuple):
+    """Terms, brought to multiples of 2^grid if there is one; the sum of what was kept; and its rounding."""
+
+    kind: Literal["block", "group", "tree", "add"]
+    terms: list[Term]
+    exponent: int | None
+    grid: int | None
+    exact: Number
+    result: Number
+
+
+def block(products: list[Term], c: Number, unit: Unit) -> list[Step]:
+    """The steps of one block. The last one's result is the next block's c."""
+    running = Term("sum so far", c, c.exponent(unit.accumulator) if c.significand else None, c)
+    match rule := unit.sum:
+        case AlignedSum():
+            return [_aligned(products, running, rule, unit)]
+        case GroupedSum():
+            return _grouped(products, running, rule, unit)
+        case ComplementSum():
+            return [_complement(products, running, rule, unit)]
+        case FusedSum():
+            exact = total([c, *(term.value for term in products)])
+            return [Step("block", [running, *products], None, None, exact, _round(exact, unit))]
+        case RoundedTree():
+            return [_tree(products, running, unit)]
+
+
+def _aligned(products: list[Term], running: Term, rule: AlignedSum, unit: Unit) -> Step:
+    if rule.run > 1:
+        products = [_run(run) for run in _pieces(products, rule.run)]
+    exponent = _largest([running, *products], rule.exponent_floor)
+    grid = exponent - rule.alignment_bits
+    terms, exact = _cut_and_add([running, *products], grid, rule.alignment_rounding)
+    return Step("block", terms, exponent, grid, exact, _round(exact, unit))
+
+
+def _run(products: Sequence[Term]) -> Term:
+    """A run that cancels to zero still has its exponent."""
+    value = total([term.value for term in products])
+    exponent = max((term.exponent for term in products if term.exponent is not None), default=None)
+    return Term(f"k={products[0].name}..{products[-1].name}", value, exponent, value)
+
+
+def _grouped(products: list[Term], running: Term, rule: GroupedSum, unit: Unit) -> list[Step]:
+    groups = []
+    for group in _pieces(products, rule.group):
+        exponent = _largest(group)
+        terms, exact = _cut_and_add(group, exponent - rule.alignment_bits, rule.alignment_rounding)
+        groups.append(Step("group", terms, exponent, exponent - rule.alignment_bits, exact, exact))
+    sums = [Term(f"group {i}", step.exact, None, step.exact) for i, step in enumerate(groups, 1)]
+
+    top, own = _largest(products), running.value.exponent(unit.accumulator)
+    if rule.joined:
+        _, joined = _cut_and_add(sums, top - rule.alignment_bits, "down")
+        sums = [Term("products", joined, None, joined)]
+    if rule.c_reach and running.value.kind == "finite" and own < top - rule.c_reach:
+        running = running._replace(kept=ZERO)
+    grid = max(top - rule.alignment_bits, own - rule.sum_bits)
+    terms, exact = _cut_and_add([running, *sums], grid, "down")
+    cut = to_multiple(exact, exact.exponent(unit.accumulator) - rule.total_bits, "down") if rule.total_bits else exact
+    return [*groups, Step("block", terms, max(top, own), grid, exact, _round(cut, unit))]
+
+
+def _complement(products: list[Term], running: Term, rule: ComplementSum, unit: Unit) -> Step:
+    terms = [running, *products]
+    if all(term.value.is_zero for term in terms):
+        return Step("block", terms, None, None, ZERO, ZERO)
+    grid = max(_largest(products) - rule.alignment_bits, _largest([running]) - rule.sum_bits)
+    terms, _ = _cut_and_add(terms, grid, "toward_zero")
+    for i, term in enumerate(terms):
+        if term.value.negative != running.value.negative:
+            terms[i] = term._replace(kept=total([term.kept, Number(term.value.negative, 1, grid)]))
+    exact = total([ZERO, *(term.kept for term in terms)])
+    if unit.edges.flush_results and exact.significand:  # this unit rounds before it looks at the exponent
+        exact_bits = to_multiple(exact, exact.leading_exponent - unit.result_bits, rule.rounding)
+        return Step("block", terms, _largest(terms), grid, exact, _round(flushed(exact_bits, unit.accumulator), unit))
+    return Step("block", terms, _largest(terms), grid, exact, _round(exact, unit))
+
+
+def _tree(products: list[Term], running: Term, unit: Unit) -> Step:
+    leaves = [term._replace(kept=_round(term.value, unit)) for term in products]
+    level = [term.kept for term in leaves]
+    while len(level) > 1:
+        level = [_round(total(pair), unit) for pair in _pieces(level, 2)]
+    exact = total([running.value, level[0]])
+    return Step("tree", [running, *leaves], None, None, exact, _round(exact, unit))
+
+
+def _round(x: Number, unit: Unit) -> Number:
+    x = to_multiple(x, x.exponent(unit.accumulator) - unit.result_bits, unit.sum.rounding)
+    x = round_into(x, unit.accumulator, "toward_zero")
+    return flushed(x, unit.accumulator) if unit.edges.flush_results else x
+
+
+def _cut_and_add(terms: Iterable[Term], grid: int, cut: Cut) -> tuple[list[Term], Number]:
+    """The sum is an integer count of grid steps, so if it is zero it has no sign."""
+    kept = [Term(term.name, term.value, term.exponent, to_multiple(term.kept, grid, cut)) for term in terms]
+    return kept, total([ZERO, *(term.kept for term in kept)])
+
+
+def _largest(terms: Iterable[Term], floor: int = _NO_EXPONENT) -> int:
+    return max([floor, *(term.exponent for term in terms if term.exponent is not None)])
+
+
+def _pieces(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[first : first + size] for first in range(0, len(items), size))

@@ -1,0 +1,70 @@
+"""CUDA source to machine code, through a cache on disk that processes can share."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from samebits.atomic import replacing
+from samebits.errors import BadFile, Unavailable, optional
+
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+
+
+def bindings(name: str) -> Any:
+    return optional(f"cuda.bindings.{name}", "cuda")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SAMEBITS_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samebits")  # noqa: PTH111
+
+
+def cubin(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
+    """An entry starts with the hash of its code, so a damaged one is compiled again and never loaded."""
+    key = repr((version(), _OPTIONS, architecture, source, sorted(headers.items())))
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == hashlib.sha256(entry[32:]).digest():
+            return entry[32:]
+    code = _compile(source, headers, architecture)
+    with contextlib.suppress(OSError, BadFile):  # with no cache it is only slower
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(path) as stream:
+            stream.write(hashlib.sha256(code).digest() + code)
+    return code
+
+
+@functools.cache
+def version() -> tuple[int, ...]:
+    try:
+        return tuple(bindings("nvrtc").nvrtcVersion()[1:])
+    except (RuntimeError, OSError):
+        raise Unavailable(
+            'the cuda engine cannot load NVRTC; install the cuda extra, as in pip install ".[cuda]"'
+        ) from None
+
+
+def _compile(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
+    nvrtc = bindings("nvrtc")
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"samebits.cu", len(names), texts, names)
+    try:
+        options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
+            raise Unavailable(f"NVRTC {'.'.join(map(str, version()))} cannot compile for {architecture}")
+        if status:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC failed:\n{log.decode(errors='replace')}")
+        code = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, code)
+        return code
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

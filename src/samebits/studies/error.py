@@ -1,0 +1,101 @@
+"""Where the error of one product comes from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samebits.compiled import in_default_fp_state
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP64, Format, as_format
+from samebits.formats.scaling import held
+from samebits.gemm.comparing import norm
+from samebits.gemm.exact import exact_product
+from samebits.gemm.products import matmul
+from samebits.gemm.shapes import result_shape
+from samebits.units.unit import Unit
+
+
+@dataclass(frozen=True)
+class Part:
+    """One stage's error: its largest magnitude, and its Frobenius norm over the exact product's."""
+
+    max_error: float
+    relative_error: float | None
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Of `count` things, those that were not zero and became so, and those that were finite and ceased to be."""
+
+    count: int
+    flushed: int
+    overflowed: int
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Output by output, the three stages' errors add up to the total. They are taken over the outputs
+    that are finite at every stage; `left_out` counts the others."""
+
+    out: Format
+    errors: dict[str, Part]
+    losses: dict[str, Losses]
+    left_out: int
+
+
+@in_default_fp_state
+def break_down(a: Array, b: Array, unit: Unit, **options: Any) -> Breakdown:
+    """`options` are `matmul`'s."""
+    result_shape(a.shape, b.shape)
+    a, b = a if a.ndim > 1 else a[None, :], b if b.ndim > 1 else b[:, None]
+    result = matmul(a, b, gpu=unit, **options)
+    options["out_dtype"] = unit.accumulator
+    sums = round_to(matmul(a, b, gpu=unit, **options), FP64)
+    x, y = round_to(a, FP64), round_to(b, FP64)
+    seen_x, seen_y = (
+        np.where(unit.edges.flush_inputs & (np.abs(m) < 2.0**f.min_exponent), 0, m)
+        for m, f in ((held(a, unit.a, -1), unit.a), (held(b, unit.b, -2), unit.b))
+    )
+    stages = [exact_product(x, y), exact_product(seen_x, seen_y), sums, round_to(result, FP64)]
+    finite = np.isfinite(stages).all(axis=0)
+    size = norm(stages[0][finite])
+
+    def part(before: int, after: int) -> Part:
+        errors = stages[after][finite] - stages[before][finite]
+        return Part(
+            float(np.abs(errors).max(initial=0)), norm(errors) / size if size else None if errors.any() else 0.0
+        )
+
+    errors = {
+        "input rounding": part(0, 1),
+        "accumulation": part(1, 2),
+        "output rounding": part(2, 3),
+        "total": part(0, 3),
+    }
+    losses = {
+        "entries of A": _losses(x, seen_x),
+        "entries of B": _losses(y, seen_y),
+        "terms": _term_losses(x, y, seen_x, seen_y),
+        "sums": _losses(stages[1], stages[2]),
+        "outputs": _losses(stages[2], stages[3]),
+    }
+    return Breakdown(as_format(result.dtype), errors, losses, int(np.count_nonzero(~finite)))
+
+
+def _losses(before: Array, after: Array) -> Losses:
+    flushed, overflowed = (before != 0) & (after == 0), np.isfinite(before) & ~np.isfinite(after)
+    return Losses(before.size, int(np.count_nonzero(flushed)), int(np.count_nonzero(overflowed)))
+
+
+def _term_losses(x: Array, y: Array, seen_x: Array, seen_y: Array) -> Losses:
+    """A term is one product of an entry of A and one of B, and is lost with either of them."""
+
+    def terms(left: Array, right: Array) -> int:
+        return int((left.sum(axis=-2) * right.sum(axis=-1)).sum())
+
+    fine_x, fine_y = np.isfinite(x) & np.isfinite(seen_x), np.isfinite(y) & np.isfinite(seen_y)
+    flushed = terms(fine_x & (x != 0), fine_y & (y != 0)) - terms(fine_x & (seen_x != 0), fine_y & (seen_y != 0))
+    overflowed = terms(np.isfinite(x), np.isfinite(y)) - terms(fine_x, fine_y)
+    return Losses(terms(np.ones(x.shape, bool), np.ones(y.shape, bool)), flushed, overflowed)

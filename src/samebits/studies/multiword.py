@@ -1,0 +1,107 @@
+"""Khattak and Mikaitis's experiment: the error of multi-word products against their inner dimension."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.errors import optional
+from samebits.formats.arrays import Array
+from samebits.formats.format import Format, Rounding
+from samebits.gemm.multiword import in_words_of, scaling_limit
+from samebits.units.unit import Unit
+
+SIZES = tuple(int(n) for n in np.floor(np.logspace(1, 6, 20)))
+_SIDE = 10  # A is 10 x n, and B is n x 10
+_DECADES = 10  # magnitudes run from 10^-10 to 10^10
+
+
+class Point(NamedTuple):
+    """`error` is ‖C - AB‖ / (‖A‖ ‖B‖) in the infinity norm, and `bound` Mary and Mikaitis's for one word."""
+
+    input: str
+    words: int
+    gpu: str
+    n: int
+    error: float
+    bound: float
+
+
+def run(
+    format: Format,
+    units: Mapping[str, Unit],
+    words: Sequence[int],
+    rounding: Rounding,
+    stream: np.random.RandomState,
+    max_n: int,
+) -> Iterator[Point]:
+    """Every unit gets the same words, in `format`. The stream moves past the sizes above `max_n` too, so that a
+    shorter run gives the first points of a longer one."""
+    for index, count in enumerate(words, 1):
+        for n in SIZES:
+            if n > max_n:
+                if index < len(words):
+                    for _ in range(4 * _SIDE):
+                        stream.random_sample(n)
+                continue
+            a, b = _matrices(stream, n)
+            reference, size = a @ b, _norm(a) * _norm(b)
+            for name, unit in units.items():
+                c = in_words_of(format, format, a, b, count, unit, rounding)
+                yield Point(format.name, count, name, n, _norm(c - reference) / size, _bound(unit, n))
+
+
+def _matrices(stream: np.random.RandomState, n: int) -> tuple[Array, Array]:
+    """In MATLAB's order, by columns: RandomState(s).random_sample is its rng(s) and rand."""
+    shapes = (n, _SIDE), (_SIDE, n)
+    a, b = (10.0 ** (stream.random_sample(shape).T * 2 * _DECADES - _DECADES) for shape in shapes)
+    a_signs, b_signs = (np.where(stream.random_sample(shape).T < 0.5, -1.0, 1.0) for shape in shapes)
+    return a * a_signs, b * b_signs
+
+
+def _norm(x: Array) -> float:
+    return float(np.abs(x).sum(axis=1).max())
+
+
+def _bound(unit: Unit, n: int) -> float:
+    limit, formats = scaling_limit(unit, n), (unit.a, unit.accumulator)
+    u, total_u = (2.0 ** -(f.fraction_bits + 1) for f in formats)
+    least, total_least = (2.0**f.min_exponent for f in formats)
+    return 2 * u + n * total_u + 4 * n**2 * (least / limit + total_least / limit / limit)
+
+
+def as_csv(points: Sequence[Point]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(Point._fields)
+    for p in points:
+        name = f"'{p.gpu}" if p.gpu.startswith(("=", "+", "-", "@")) else p.gpu  # or a spreadsheet would run it
+        writer.writerow([p.input, p.words, name, p.n, f"{p.error:e}", f"{p.bound:e}"])
+    return text.getvalue().encode()
+
+
+def as_picture(points: Sequence[Point], kind: str) -> bytes:
+    """A panel for each format and word count, and a curve for each GPU."""
+    panels, gpus = list(dict.fromkeys((p.input, p.words) for p in points)), list(dict.fromkeys(p.gpu for p in points))
+    columns = min(len({p.words for p in points}), 4)
+    rows = math.ceil(len(panels) / columns)
+    figure = optional("matplotlib.figure", "plot").Figure((3.8 * columns + 1.6, 3.2 * rows), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, sharey="row").ravel()
+    for spare in axes[len(panels) :]:
+        spare.remove()
+    curves = {}
+    for ax, (name, words) in zip(axes, panels, strict=False):
+        for i, gpu in enumerate(gpus):
+            if curve := [(p.n, p.error or math.nan) for p in points if (p.input, p.words, p.gpu) == (name, words, gpu)]:
+                style = {"color": f"C{i}", "marker": "os^vD<>p"[i % 8], "markersize": 4, "fillstyle": "none"}
+                (curves[gpu],) = ax.loglog(*zip(*curve, strict=True), linewidth=1, **style)
+        ax.set(title=f"{name}, {words} word{'s' * (words > 1)}", xlabel="n")
+        ax.grid(alpha=0.3)
+    figure.supylabel("normwise error", fontsize="medium")
+    figure.legend(curves.values(), [gpu.replace("$", r"\$") for gpu in curves], loc="outside right center")
+    picture = io.BytesIO()
+    figure.savefig(picture, format=kind, dpi=110)
+    return picture.getvalue()

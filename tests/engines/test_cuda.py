@@ -1,0 +1,151 @@
+"""The CUDA engine: it compiles anywhere, and on a GPU it equals the CPU engine."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits.engines import cuda
+from samebits.formats.arrays import like, to_numpy
+from samebits.formats.format import BF16, E4M3, FP32, FP64
+from samebits.runtime import nvrtc
+from tests.helpers import (
+    EVERY_DISTINCT_UNIT,
+    KINDS,
+    assert_same_bits,
+    hard_case,
+    hard_inputs,
+    label,
+    random_unit,
+    seeded,
+)
+
+ONE_OF_EACH = list({(type(u.arithmetic), u.a.scale, u.accumulator == FP64): u for u in EVERY_DISTINCT_UNIT}.values())
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def gpu(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return lambda x: like(x, torch.zeros((), device="cuda")) if isinstance(x, np.ndarray) else x
+
+
+@pytest.mark.parametrize("unit", [sb.unit("h100", "bf16"), *ONE_OF_EACH], ids=label)
+def test_every_kind_compiles(cache, unit):
+    source = cuda.product_source(unit, E4M3, BF16, True)
+    for architecture in ("sm_90", "sm_75") if cuda.is_tiled(unit) else ("sm_90",):
+        assert nvrtc.cubin(source, cuda.headers(), architecture).startswith(b"\x7fELF")
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_made_again(cache, monkeypatch):
+    arguments = cuda.cast_source(FP32, BF16), cuda.headers(), "sm_90"
+    code = nvrtc.cubin(*arguments)
+    (entry,) = cache.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:-100])
+    assert (nvrtc.cubin(*arguments), entry.read_bytes()) == (code, whole)
+    monkeypatch.setattr(nvrtc, "_compile", lambda *_: b"compiled again")
+    assert nvrtc.cubin(*arguments) == code
+    assert nvrtc.cubin(arguments[0], arguments[1] | {"new.cuh": ""}, "sm_90") == b"compiled again"
+    monkeypatch.setenv("SAMEBITS_CACHE", str(entry / "not a folder"))
+    assert nvrtc.cubin(*arguments) == b"compiled again"
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_processes_share_the_cache(cache):
+    code = """
+from samebits.engines.cuda import *
+from samebits.runtime.nvrtc import cubin
+print(cubin(cast_source(FP64, FP32), headers(), "sm_80").hex())
+"""
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(python, [code] * 4))) == 1
+    assert len(list(cache.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("setup", "words"),
+    [
+        ("sys.modules['cuda'] = None", '".[cuda]"'),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "install NVIDIA's driver"),
+    ],
+)
+def test_what_is_missing_is_named(cache, setup, words):
+    code = f"""
+import os, sys, samebits as sb
+{setup}
+try:
+    sb.mma([1], [1], unit=sb.unit("h100", "fp16"), engine="cuda")
+except sb.SamebitsError as error:
+    print(error)
+"""
+    assert words in python(code)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("unit", EVERY_DISTINCT_UNIT + [random_unit(seed) for seed in range(64)], ids=label)
+def test_it_equals_the_cpu_engine(gpu, unit):
+    for kind in KINDS:
+        for shape in [(70, 2 * unit.k + 35, 90), (2, unit.k, 3, (40, 5))]:
+            case = hard_case(kind, seeded(kind), unit, *shape)
+            assert_same_bits(
+                sb.mma(**case, engine="cuda"), sb.mma(**case, threads=1), f"{kind} {shape} {unit.arithmetic}"
+            )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "out"), [("a100", "bf16", None), ("mi300x", "fp16", "e4m3"), ("h100", "fp64", "fp16")]
+)
+def test_tensors_of_any_layout_with_dtype_and_bias(gpu, name, dtype, out):
+    for kind in KINDS:
+        a, b, c = hard_inputs(kind, seeded(kind), sb.unit("h100", "fp32"), 66, 50, 140, (3,))
+        x, y, bias = gpu(a), gpu(b.mT.copy()).mT, gpu(c)
+        for cut in [
+            lambda a, b, c: (a, b, c),
+            lambda a, b, c: (a[:, None, ::2], b[:2, :, 3:], c[0, 0, 3:]),
+            lambda a, b, c: (a, b[0], c[0, :, :1]),
+            lambda a, b, c: (a[0, 0], b[0, :, 0], 1.5),
+            lambda a, b, c: (a[..., :0], b[:, :0], c),
+            lambda a, b, c: (a[:0], b[0], None),
+        ]:
+            got, expected = (
+                sb.matmul(p, q, bias=r, gpu=name, dtype=dtype, out_dtype=out)
+                for p, q, r in (cut(x, y, bias), cut(a, b, c))
+            )
+            assert got.is_cuda
+            assert_same_bits(to_numpy(got, "d"), expected, kind)
+
+
+@pytest.mark.gpu
+def test_scaled_tensors(gpu):
+    case = hard_case("wide range", seeded(), sb.unit("b200", "mxfp8"), 20, 100, 30)
+    assert_same_bits(to_numpy(sb.mma(**{name: gpu(x) for name, x in case.items()}), "d"), sb.mma(**case))
+
+
+@pytest.mark.gpu
+def test_tensors_stay_on_the_device_and_use_the_current_stream(gpu, torch):
+    """A CUDA graph can only be captured if nothing leaves its stream or waits for the host."""
+    a, b = torch.randn(300, 200, device="cuda"), torch.randn(200, 100, device="cuda")
+    sb.matmul(a, b, gpu="v100", dtype="fp16")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        d = sb.matmul(a, b, gpu="v100", dtype="fp16")
+    a.normal_()
+    graph.replay()
+    assert torch.equal(d, sb.matmul(a, b, gpu="v100", dtype="fp16", engine="cpu"))
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(d, pool.submit(sb.matmul, a, b, gpu="v100", dtype="fp16").result())
