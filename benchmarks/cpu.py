@@ -122,6 +122,20 @@ def units(options):
                 print(f"  {min(map(ratio, group)):5.1f}x to {ratio(slowest):5.1f}x  {slowest.name}", flush=True)
 
 
+def custom(options):
+    """Changes to the H100's fp16 unit on one thread, as a multiple of NumPy's time."""
+    n, base = options.size, sb.unit("h100", "fp16")
+    changes = [{"block": block} for block in (1, 3, 12, 64, 256)]
+    changes += [{"alignment_bits": bits} for bits in (10, 29, 32, 60)]
+    changes += [{"rounding": mode} for mode in ("nearest_even", "nearest_away", "up")]
+    changes += [{"alignment_rounding": "sticky"}, {"normalize": True}]
+    call = partial(sb.mma, normal((n, n), "fp16"), normal((n, n), "fp16"), engine=options.engine, threads=1)
+    with threadpool_limits(1):
+        t = race({"blas": numpy_call(n)} | {str(each): partial(call, unit=base.replace(**each)) for each in changes}, 3)
+    for each in changes:
+        print(f"  {t[str(each)] / t['blas']:5.1f}x  {each}")
+
+
 def shapes(options):
     """Awkward shapes and values on one thread, H100."""
     product = partial(sb.matmul, gpu="h100", engine=options.engine, threads=1)
@@ -168,12 +182,12 @@ def footprint(options):
 
 
 def main():
-    sections = {section.__name__: section for section in (headline, units, shapes, footprint)}
+    sections = {section.__name__: section for section in (headline, units, custom, shapes, footprint)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--engine", default=BUILDS[0], choices=BUILDS)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="for the headline")
-    parser.add_argument("--size", type=int, default=2048, help="for the units")
+    parser.add_argument("--size", type=int, default=1024, help="for the units and custom ones")
     parser.add_argument("--only", nargs="+", metavar="ARCHITECTURE", help="for the units")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peak", type=int, nargs=3, help=argparse.SUPPRESS)

@@ -15,8 +15,8 @@ extern const Kernels avx512, avx2, neon, baseline;
 inline std::vector<const Kernels*> usable_builds() {
   std::vector<const Kernels*> builds;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
     builds.push_back(&avx512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(&avx2);
 #elif defined(__aarch64__)

@@ -50,7 +50,8 @@ void Float64Worker::run(int64_t task) {
     }
   }
 
-  const uint64_t nan = uint64_t(p_.unit.nan >> 31) << 63 | uint64_t(0x7ff) << 52 | uint64_t(p_.unit.nan & 0x7fffff) << 29;
+  const uint64_t nan =
+      uint64_t(p_.unit.nan >> 31) << 63 | uint64_t(0x7ff) << 52 | uint64_t(p_.unit.nan & 0x7fffff) << 29;
   const Matrix d = outputs(p_.d, 0), bias = p_.bias ? outputs(*p_.bias, 0) : d;
   for (int j = 0; j < patch.columns; j += width)
     for (int i = 0; i < rows; ++i) {

@@ -68,7 +68,8 @@ Tiling tile(const Product& p, int width, int threads) {
 
 Matrix Product::item(const Operand& x, int64_t index) const {
   Matrix matrix = x.first;
-  for (size_t axis = batch.size(); axis-- > 1; index /= batch[axis]) matrix.data += index % batch[axis] * x.batch_strides[axis];
+  for (size_t axis = batch.size(); axis-- > 1; index /= batch[axis])
+    matrix.data += index % batch[axis] * x.batch_strides[axis];
   if (!batch.empty()) matrix.data += index * x.batch_strides[0];
   return matrix;
 }

@@ -37,21 +37,35 @@ Operand operand(const Coded& coded, const Product& p, int64_t rows, int64_t colu
   require(size <= 8 && x.ndim() == axes + 2 && std::equal(p.batch.begin(), p.batch.end(), x.shape_ptr()) &&
               x.shape_ptr()[axes] == rows && x.shape_ptr()[axes + 1] == columns,
           "the operands do not fit together");
-  Operand result{{static_cast<char*>(const_cast<void*>(x.data())), x.stride(axes) * size, x.stride(axes + 1) * size, size},
-                 {},
-                 format(coded.second)};
+  Operand result{
+      {static_cast<char*>(const_cast<void*>(x.data())), x.stride(axes) * size, x.stride(axes + 1) * size, size},
+      {},
+      format(coded.second)};
   for (size_t axis = 0; axis < axes; ++axis) result.batch_strides.push_back(x.stride(axis) * size);
   return result;
 }
 
 Product product(const Numbers& unit, const std::vector<int>& order, const Coded& a, const Coded& b, const Optional& c,
-                const Optional& bias, const Optional& a_scales, const Optional& b_scales, const Coded& d, bool saturate) {
+                const Optional& bias, const Optional& a_scales, const Optional& b_scales, const Coded& d,
+                bool saturate) {
   const size_t ndim = d.first.ndim();
   require(unit.size() == unit_fields, "not a unit");
   require(ndim >= 2 && a.first.ndim() == ndim && d.first.size() > 0, "the result must be matrices, and not empty");
   const int64_t* shape = d.first.shape_ptr();
-  Product p{read_unit(unit.data()), order, {shape, shape + ndim - 2}, shape[ndim - 2], shape[ndim - 1],
-            a.first.shape_ptr()[ndim - 1], {}, {}, {}, {}, {}, {}, {}, saturate};
+  Product p{read_unit(unit.data()),
+            order,
+            {shape, shape + ndim - 2},
+            shape[ndim - 2],
+            shape[ndim - 1],
+            a.first.shape_ptr()[ndim - 1],
+            {},
+            {},
+            {},
+            {},
+            {},
+            {},
+            {},
+            saturate};
   p.a = operand(a, p, p.m, p.k);
   p.b = operand(b, p, p.k, p.n);
   p.d = operand(d, p, p.m, p.n);
@@ -68,18 +82,20 @@ Product product(const Numbers& unit, const std::vector<int>& order, const Coded&
 struct BoundJob : Job {
   BoundJob(const Numbers& unit, const std::vector<int>& order, Coded a, Coded b, Optional c, Optional bias,
            Optional a_scales, Optional b_scales, Coded d, bool saturate, const std::string& build, int threads)
-      : Job(product(unit, order, a, b, c, bias, a_scales, b_scales, d, saturate), build_named(build), std::max(threads, 1)),
+      : Job(product(unit, order, a, b, c, bias, a_scales, b_scales, d, saturate), build_named(build),
+            std::max(threads, 1)),
         arrays{a, b, c, bias, a_scales, b_scales, d} {}
   Optional arrays[7];
 };
 
 template <class Word>
-void round_words(nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu> words, const Numbers& to,
-                 int rounding, bool saturate, const std::string& build) {
+void round_words(nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu> words, const Numbers& to, int rounding,
+                 bool saturate, const std::string& build) {
   require(words.size() % max_lanes == 0 && words.size() <= INT32_MAX, "the words must be whole vectors");
   const Kernels& kernels = build_named(build);
   const nb::gil_scoped_release released;
-  if constexpr (sizeof(Word) == 4) kernels.encode32(format(to), Rounding(rounding), saturate, words.data(), int(words.size()));
+  if constexpr (sizeof(Word) == 4)
+    kernels.encode32(format(to), Rounding(rounding), saturate, words.data(), int(words.size()));
   else kernels.encode64(format(to), Rounding(rounding), saturate, words.data(), int(words.size()));
 }
 
@@ -91,12 +107,13 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // daemon threads and caches may hold objects at exit
 
   nb::class_<BoundJob>(m, "Job")
-      .def(nb::init<const Numbers&, const std::vector<int>&, Coded, Coded, Optional, Optional, Optional, Optional, Coded,
-                    bool, const std::string&, int>(),
+      .def(nb::init<const Numbers&, const std::vector<int>&, Coded, Coded, Optional, Optional, Optional, Optional,
+                    Coded, bool, const std::string&, int>(),
            "unit"_a, "order"_a, "a"_a, "b"_a, "c"_a.none(), "bias"_a.none(), "a_scales"_a.none(), "b_scales"_a.none(),
            "d"_a, "saturate"_a, "build"_a, "threads"_a)
       .def_prop_ro("tasks", [](const BoundJob& job) { return job.tasks(); })
-      .def("work", [](BoundJob& job) { job.work(); }, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "work", [](BoundJob& job) { job.work(); }, nb::call_guard<nb::gil_scoped_release>())
       .def("cancel", [](BoundJob& job) { job.cancel(); });
 
   m.attr("MAX_LANES") = max_lanes;

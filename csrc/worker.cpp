@@ -43,8 +43,10 @@ void Worker::prepare(const Format& format, uint32_t* values, int depth, int word
   const int k = p_.unit.k;
   for (uint32_t* at = values; at < values + depth * words_each; at += k * words_each) {
     std::copy_n(at, k * words_each, &spare_[0]);
-    if (words_each == 1) for (int i = 0; i < k; ++i) at[i] = spare_[p_.order[i]];
-    else for (int i = 0; i < k; ++i) std::copy_n(spare_ + p_.order[i] * words_each, words_each, at + i * words_each);
+    if (words_each == 1)
+      for (int i = 0; i < k; ++i) at[i] = spare_[p_.order[i]];
+    else
+      for (int i = 0; i < k; ++i) std::copy_n(spare_ + p_.order[i] * words_each, words_each, at + i * words_each);
   }
 }
 
@@ -89,7 +91,8 @@ void Worker::run_panels(int64_t task) {
     if (cancelled_) return;
     const int given = part(p_.k, k, tiling_.depth), depth = int(round_up(given, p_.unit.k));
     const int scales = int(divide_up(given, scale_block));
-    if (p_.a_scales) pack(*p_.a_scales, item(*p_.a_scales, index).from(top, k / scale_block), rows, scales, a_scales_, rows, a_pitch_);
+    if (p_.a_scales)
+      pack(*p_.a_scales, item(*p_.a_scales, index).from(top, k / scale_block), rows, scales, a_scales_, rows, a_pitch_);
     for (int i = 0; i < rows; i += tile_rows) {
       const int count = part(rows, i, tile_rows), at = i * a_pitch_;
       pack(p_.a, a.from(top + i, k), count, given, a_ + at, count, a_pitch_);
@@ -101,7 +104,8 @@ void Worker::run_panels(int64_t task) {
       pack(p_.b, b.from(k, left + j), given, across, b_, depth, width_);
       prepare(p_.unit.b, b_, depth, width_);
       if (p_.b_scales)
-        pack(*p_.b_scales, item(*p_.b_scales, index).from(k / scale_block, left + j), scales, across, b_scales_, depth / scale_block, width_);
+        pack(*p_.b_scales, item(*p_.b_scales, index).from(k / scale_block, left + j), scales, across, b_scales_,
+             depth / scale_block, width_);
       const Survey b_survey = kernels_.survey_b(p_.unit, b_, b_exponents_, depth, across);
       for (int i = 0; i < rows; i += tile_rows)
         advance({c_ + j * rows + i * width_, part(rows, i, tile_rows), across, depth, a_ + i * a_pitch_,
@@ -120,7 +124,9 @@ void Worker::run_panels(int64_t task) {
 void Worker::run_pairs(int64_t task) {
   const int64_t per_item = p_.m * p_.n, first = task * width_;
   const int count = part(batch_ * per_item, first, width_);
-  struct Output { int64_t index, row, column; } outputs[4 * max_lanes];
+  struct Output {
+    int64_t index, row, column;
+  } outputs[4 * max_lanes];
   outputs[0] = {first / per_item, first % per_item / p_.n, first % p_.n};
   for (int lane = 1; lane < count; ++lane) {
     Output next = outputs[lane - 1];

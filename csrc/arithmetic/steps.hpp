@@ -51,7 +51,7 @@ template <class A, class B> struct Step {
     if constexpr (kind == Kind::aligned) d = aligned(c);
     if constexpr (kind == Kind::grouped) d = grouped(c);
     if constexpr (kind == Kind::complement) d = complement(c);
-    if constexpr (kind == Kind::fused) d = round(exact_sum(c, [this](int k) { return product(k); }, u.block, work));
+    if constexpr (kind == Kind::fused) d = fused(c);
     if constexpr (kind == Kind::tree) d = tree(c);
     if (!u.negative_zero) d += 0.0;
     return any(d != d) ? d != d ? nan(c) : d : d;
@@ -59,7 +59,9 @@ template <class A, class B> struct Step {
 
  private:
   INLINE Doubles smallest_normal() const { return two_to(min_exponent(u.accumulator)); }
-  INLINE Doubles flushed(Doubles x) const { return u.flush_results ? magnitude(x) < smallest_normal() ? x * 0.0 : x : x; }
+  INLINE Doubles flushed(Doubles x) const {
+    return u.flush_results ? magnitude(x) < smallest_normal() ? x * 0.0 : x : x;
+  }
 
   INLINE Doubles product(int k) const {
     const Doubles exact = a(k).value * b(k).value;
@@ -68,7 +70,8 @@ template <class A, class B> struct Step {
 
   INLINE Doubles largest_power(int first, int count, Doubles top) const {
     const auto greater = [](Doubles p, Doubles q) { return max(p, q); };
-    if (u.normalize) return fold(top, first, count, [this](int k) { return leading_power(product(k), Doubles{}, 300); }, greater);
+    if (u.normalize)
+      return fold(top, first, count, [this](int k) { return leading_power(product(k), Doubles{}, 300); }, greater);
     return fold(top, first, count, [this](int k) { return a(k).power * b(k).power; }, greater);
   }
 
@@ -81,24 +84,28 @@ template <class A, class B> struct Step {
   }
 
   INLINE Doubles round(Doubles x) const {
-    const bool as_float32 = u.accumulator.fraction_bits == 23 && u.result_bits == 23 && u.rounding == Rounding::nearest_even;
+    const bool as_float32 =
+        u.accumulator.fraction_bits == 23 && u.result_bits == 23 && u.rounding == Rounding::nearest_even;
     return as_float32 ? flushed(to_single(x)) : round(x, smallest_normal());
   }
 
   INLINE Doubles aligned(Doubles c) const {
     const Doubles top = largest_power(0, u.block, max(term(c, u.accumulator).power, two_to(u.exponent_floor)));
     const Doubles scale = inverse(top) * two_to(u.alignment_bits);
+    const auto one = [this, scale](int k) { return round_whole(product(k) * scale, u.alignment_rounding); };
     const auto run = [this, scale](int index) {
       const Doubles sum = fold_sum(Doubles{}, index * u.group, u.group, [this](int k) { return product(k); });
       return round_whole(sum * scale, u.alignment_rounding);
     };
     Doubles sum = round_whole(c * scale, u.alignment_rounding);
-    if (u.alignment_bits > 38 || (u.group > 1 && u.alignment_bits > 35)) {
+    if (u.group > 1) {
       sum = exact_sum(sum, run, u.block / u.group, work);
-    } else if (u.group == 1 && u.alignment_rounding == Rounding::toward_zero && !u.product_overflow) {
+    } else if (u.alignment_bits > 38) {  // the sum may pass float64's 53 bits
+      sum = exact_sum(sum, one, u.block, work);
+    } else if (u.alignment_rounding == Rounding::toward_zero && !u.product_overflow) {
       sum = fold_sum(sum, 0, u.block, [this, scale](int k) { return whole_part(a(k).value * b(k).value * scale); });
     } else {
-      for (int index = 0; index < u.block / u.group; ++index) sum += run(index);
+      sum = fold_sum(sum, 0, u.block, one);
     }
     return round((sum + 0.0) * inverse(scale));
   }
@@ -109,7 +116,8 @@ template <class A, class B> struct Step {
     for (int g = 0; g < groups; ++g) {
       const Doubles grid = largest_power(g * u.group, u.group, two_to(-400)) * two_to(-u.alignment_bits);
       Doubles sum{};
-      for (int k = g * u.group; k < (g + 1) * u.group; ++k) sum += round_whole(product(k) * inverse(grid), u.alignment_rounding);
+      for (int k = g * u.group; k < (g + 1) * u.group; ++k)
+        sum += round_whole(product(k) * inverse(grid), u.alignment_rounding);
       work[g] = sum * grid;
       finest = max(finest, grid);
     }
@@ -118,13 +126,15 @@ template <class A, class B> struct Step {
     for (int g = 0; g < groups; ++g) sum += to_multiple(work[g], u.joined ? finest : grid, Rounding::down);
     if (u.c_reach) c = own * two_to(u.c_reach - u.alignment_bits) < finest ? Doubles{} : c;
     sum = to_multiple(sum, grid, Rounding::down) + to_multiple(c, grid, Rounding::down) + 0.0;
-    if (u.total_bits) sum = to_multiple(sum, leading_power(sum, smallest_normal()) * two_to(-u.total_bits), Rounding::down);
+    if (u.total_bits)
+      sum = to_multiple(sum, leading_power(sum, smallest_normal()) * two_to(-u.total_bits), Rounding::down);
     return round(sum);
   }
 
   INLINE Doubles complement(Doubles c) const {
     const Doubles products = largest_power(0, u.block, two_to(-400)) * two_to(-u.alignment_bits);
-    const Doubles grid = max(products, term(c, u.accumulator).power * two_to(-u.sum_bits));
+    const Doubles least = u.accumulator.exponent_bits < 8 ? smallest_normal() : Doubles{};
+    const Doubles grid = max(products, max(term(c, u.accumulator).power, least) * two_to(-u.sum_bits));
     const Doubles scale = with_sign_of(c, inverse(grid));
     Doubles sum = whole_part(c * scale);
     for (int k = 0; k < u.block; ++k) {
@@ -133,6 +143,10 @@ template <class A, class B> struct Step {
     }
     const Doubles d = round(sum * with_sign_of(c, grid) + 0.0, u.flush_results ? two_to(-500) : smallest_normal());
     return (products == two_to(-400 - u.alignment_bits)) & (c == 0) & (d == d) ? Doubles{} : d;
+  }
+
+  INLINE Doubles fused(Doubles c) const {
+    return round(exact_sum(u.block > 1 ? c + 0.0 : c, [this](int k) { return product(k); }, u.block, work));
   }
 
   // Rounding a sum of two float32 values to float64 first does not change its rounding to float32.

@@ -65,11 +65,32 @@ constexpr Format read_format(const int64_t* x) {
 
 constexpr Unit read_unit(const int64_t* formats) {
   const int64_t* x = formats + 4 * format_fields;
-  return {Kind(x[0]), read_format(formats), read_format(formats + 6), read_format(formats + 12), read_format(formats + 18),
-          int(x[1]), int(x[2]), int(x[3]), int(x[4]), x[5] != 0,
-          int(x[6]), Rounding(x[7]), x[8] != 0, int(x[9]), int(x[10]), int(x[11]), int(x[12]), x[13] != 0,
-          int(x[14]), Rounding(x[15]),
-          x[16] != 0, x[17] != 0, x[18] != 0, x[19] != 0, uint32_t(x[20]), uint32_t(x[21])};
+  return {Kind(x[0]),
+          read_format(formats),
+          read_format(formats + 6),
+          read_format(formats + 12),
+          read_format(formats + 18),
+          int(x[1]),
+          int(x[2]),
+          int(x[3]),
+          int(x[4]),
+          x[5] != 0,
+          int(x[6]),
+          Rounding(x[7]),
+          x[8] != 0,
+          int(x[9]),
+          int(x[10]),
+          int(x[11]),
+          int(x[12]),
+          x[13] != 0,
+          int(x[14]),
+          Rounding(x[15]),
+          x[16] != 0,
+          x[17] != 0,
+          x[18] != 0,
+          x[19] != 0,
+          uint32_t(x[20]),
+          uint32_t(x[21])};
 }
 
 }  // namespace samebits

@@ -31,7 +31,8 @@ constexpr Unit the_unit() {
 __constant__ const short order[] = {ORDER};
 
 struct Matrix {
-  INLINE Matrix(const Problem& p, const View& view, int64_t item) : data(view.data), row(view.row), column(view.column) {
+  INLINE Matrix(const Problem& p, const View& view, int64_t item)
+      : data(view.data), row(view.row), column(view.column) {
     for (int axis = p.axes - 1; axis >= 0; item /= p.shape[axis--]) data += item % p.shape[axis] * view.batch[axis];
   }
   INLINE char* at(int64_t i, int64_t j) const { return data + i * row + j * column; }
@@ -57,7 +58,9 @@ INLINE void pack(const Problem& p, const Format& stored, const Format& seen, boo
     for (int64_t place = first; place < first + pack_run; ++place) {
       const int64_t k = place - place % u.k + order[place % u.k];
       const uint32_t word = k < p.k ? load_word(stored, is_a ? from.at(line, k) : from.at(k, line)) : 0;
-      if (place < p.depth) ((uint32_t*)p.b.data)[(item * p.depth + place) * lines + line] = u.flush_inputs ? flush_operand(u, seen, word) : word;
+      if (place < p.depth)
+        ((uint32_t*)p.b.data)[(item * p.depth + place) * lines + line] =
+            u.flush_inputs ? flush_operand(u, seen, word) : word;
     }
   }
 }
@@ -67,7 +70,8 @@ struct Line {
   INLINE Term operator()(const Format& format, int64_t k) const {
     constexpr Unit u = the_unit();
     const Term x = term(double(__ldg((const float*)(values + k * pitch))), format);
-    if constexpr (u.scale_block) return scaled(u, x, load_value(u.scale, scales + k / max(u.scale_block, 1) * scale_pitch));
+    if constexpr (u.scale_block)
+      return scaled(u, x, load_value(u.scale, scales + k / max(u.scale_block, 1) * scale_pitch));
     return x;
   }
 
@@ -104,7 +108,8 @@ INLINE double add(const Format& format, double x, double y) {
 __noinline__ void finish(const Problem& p, int64_t item, int64_t i, int64_t j, double c) {
   constexpr Unit u = the_unit();
   constexpr Format bias = format_of(BIAS_FIELDS), out = format_of(OUT_FIELDS);
-  constexpr Format wide = word_size(u.accumulator) == 8 ? u.accumulator : Format{8, 23, 127, 0, Specials::ieee, 0x7f7fffff};
+  constexpr Format wide =
+      word_size(u.accumulator) == 8 ? u.accumulator : Format{8, 23, 127, 0, Specials::ieee, 0x7f7fffff};
   if (p.bias.data) c = add(wide, c, load_value(bias, Matrix(p, p.bias, item).at(i, j)));
   store_value(out, SATURATE, Matrix(p, p.d, item).at(i, j), c);
 }

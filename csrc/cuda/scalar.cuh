@@ -52,7 +52,9 @@ template <class... Numbers> constexpr Format format_of(Numbers... fields) {
 // The float32 bits of the value at an address.
 INLINE uint32_t load_word(const Format& f, const char* at) {
   const int size = word_size(f);
-  return decode(f, size == 1 ? *(const unsigned char*)at : size == 2 ? *(const unsigned short*)at : *(const uint32_t*)at);
+  return decode(f, size == 1   ? *(const unsigned char*)at
+                   : size == 2 ? *(const unsigned short*)at
+                               : *(const uint32_t*)at);
 }
 
 INLINE double load_value(const Format& f, const char* at) {

@@ -16,7 +16,7 @@ constexpr int tile = 64, block = the_unit().block, bits = the_unit().alignment_b
 constexpr int threads = 128, outputs = tile * tile / threads;
 constexpr int chunk = block < 16 ? 16 : block;                                // k that are loaded at a time
 constexpr int group = block < (1 << (29 - bits)) ? block : 1 << (29 - bits);  // products that fit the low word
-constexpr int loads = chunk * tile / threads;                                              // by each thread from each operand
+constexpr int loads = chunk * tile / threads;                                 // by each thread from each operand
 
 constexpr int row_offset(int i) { return i / 4 * tile / 2 + i % 4; }
 
@@ -120,17 +120,20 @@ INLINE float round_result(double x) {
 }
 
 // One block, from `from` in the chunk. An Inf or NaN in c passes through the last addition.
-INLINE void add_block(float (&c)[outputs], int from, const Share& x, const Share& y, Shared& sa, Shared& sb, int row, int column) {
+INLINE void add_block(float (&c)[outputs], int from, const Share& x, const Share& y, Shared& sa, Shared& sb, int row,
+                      int column) {
   constexpr Unit u = the_unit();
   int high[outputs];  // of the adder; its low 16 bits are left over from the maximum, and do no harm
   EACH_OUTPUT {
-    const int own = max(as<int>(c[n]) >> 3 & 0x0ff00000, (min_exponent(u.accumulator) + 127) << 20) + ((1023 - 127) << 20);
+    const int own =
+        max(as<int>(c[n]) >> 3 & 0x0ff00000, (min_exponent(u.accumulator) + 127) << 20) + ((1023 - 127) << 20);
     high[n] = (c[n] == 0 ? 0 : own) + exponent_code(u.exponent_floor);
   }
 #pragma unroll
   for (int k = 0; k < block; k += 2) {
     const int pair = (from + k) / 2;
-    EACH_OUTPUT high[n] = add_then_max(word_of(sa.exponents[pair], row, i), word_of(sb.exponents[pair], column, j), high[n]);
+    EACH_OUTPUT high[n] =
+        add_then_max(word_of(sa.exponents[pair], row, i), word_of(sb.exponents[pair], column, j), high[n]);
   }
   EACH_OUTPUT high[n] = max(high[n], int(uint32_t(high[n]) << 16)) + ((52 - bits) << 20);
 
@@ -148,19 +151,22 @@ INLINE void add_block(float (&c)[outputs], int from, const Share& x, const Share
         __syncthreads();
       }
       const int k = from + step % 16;
-      EACH_OUTPUT flip_and_add(adder[n], word_of(sa.flip[k], row, i), word_of(sb.flip[k], column, j), size_of(sa, k, row, i), size_of(sb, k, column, j));
+      EACH_OUTPUT flip_and_add(adder[n], word_of(sa.flip[k], row, i), word_of(sb.flip[k], column, j),
+                               size_of(sa, k, row, i), size_of(sb, k, column, j));
     }
     const int last = (from + start) / group;
     EACH_OUTPUT {
       const int signs = word_of(sa.last_sign[last], row, i) ^ word_of(sb.last_sign[last], column, j);
-      const double sum = __hiloint2double(high[n], __double2loint(adder[n]) ^ signs) - __hiloint2double(high[n], sign_bit);
+      const double sum =
+          __hiloint2double(high[n], __double2loint(adder[n]) ^ signs) - __hiloint2double(high[n], sign_bit);
       products[n] = start ? products[n] + sum : sum;
     }
   }
 
   EACH_OUTPUT {
     const double empty = __hiloint2double(high[n], sign_bit), size = __dadd_rz(double(fabsf(c[n])), empty) - empty;
-    c[n] = round_result(__hiloint2double(high_word(size) | (as<int32_t>(c[n]) & sign_bit), __double2loint(size)) + products[n]);
+    c[n] = round_result(__hiloint2double(high_word(size) | (as<int32_t>(c[n]) & sign_bit), __double2loint(size)) +
+                        products[n]);
   }
 }
 
@@ -169,10 +175,12 @@ struct Outputs {
 };
 
 // A chunk that holds an Inf or NaN operand goes through the general step.
-__noinline__ Outputs add_wild_block(Outputs x, const Problem& p, int64_t item, int64_t top, int64_t left, int64_t first) {
+__noinline__ Outputs add_wild_block(Outputs x, const Problem& p, int64_t item, int64_t top, int64_t left,
+                                    int64_t first) {
   const Matrix a(p, p.a, item), b(p, p.b, item);
   for (int n = 0; n < outputs; ++n) {
-    const Line row{a.at(0, min(top + row_offset(n / 4), p.m - 1)), a.row}, column{b.at(0, min(left + n % 4, p.n - 1)), b.row};
+    const Line row{a.at(0, min(top + row_offset(n / 4), p.m - 1)), a.row},
+        column{b.at(0, min(left + n % 4, p.n - 1)), b.row};
     x.c[n] = next_block(row, column, first, p.k - 1, x.c[n]);
   }
   return x;
@@ -192,7 +200,8 @@ extern "C" __global__ void __launch_bounds__(threads, 2) tiled(const __grid_cons
 
   // Past an edge, threads repeat the last row or column and store nothing.
   Outputs mine;
-  EACH_OUTPUT mine.c[n] = start(p, item, min(top + 4 * row + row_offset(i), p.m - 1), min(left + 4 * column + j, p.n - 1));
+  EACH_OUTPUT mine.c[n] =
+      start(p, item, min(top + 4 * row + row_offset(i), p.m - 1), min(left + 4 * column + j, p.n - 1));
 
   Share x(Matrix(p, p.a, item), min(top + threadIdx.x % tile, p.m - 1));
   Share y(Matrix(p, p.b, item), min(left + threadIdx.x % tile, p.n - 1));
@@ -210,7 +219,8 @@ extern "C" __global__ void __launch_bounds__(threads, 2) tiled(const __grid_cons
       if (fetch_early) x.fetch(), y.fetch();
       if (__syncthreads_or(wild)) break;
 #pragma unroll 1
-      for (int from = 0; from < chunk && (from == 0 || from < remaining); from += block) add_block(mine.c, from, x, y, sa, sb, row, column);
+      for (int from = 0; from < chunk && (from == 0 || from < remaining); from += block)
+        add_block(mine.c, from, x, y, sa, sb, row, column);
     }
     for (int from = 0; from < chunk && from < remaining; from += block)
       mine = add_wild_block(mine, p, item, top + 4 * row, left + 4 * column, p.depth - remaining + from);

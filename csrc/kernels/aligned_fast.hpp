@@ -11,13 +11,15 @@ namespace samebits {
 namespace {
 
 // Sums that may pass 31 bits keep a second count, of their bits from this place up.
-constexpr int high_place = 12;
+constexpr int high_place = 16;
 
 // The finest bit that this path takes: below it, a block's scale would leave float32's range.
 constexpr int finest_bit(const Unit& unit) { return unit.alignment_bits - 126; }
 
 // A bound on a block's sum, in units of its last kept bit, when B's significands add up to `weight`.
-inline double sum_bound(const Unit& unit, double weight) { return (2 * weight + 2) * double(int64_t(1) << unit.alignment_bits); }
+inline double sum_bound(const Unit& unit, double weight) {
+  return (2 * weight + 2) * double(int64_t(1) << unit.alignment_bits);
+}
 
 // wide: a sum may not fit int32. narrow: the CPU's conversion is not the whole rounding. used: strips
 // that hold columns.
@@ -74,15 +76,14 @@ template <bool wide, bool narrow, int used, int known_block = 0> class AlignedBl
 
  private:
   static void add_products(Words* sum, const Floats* scale, const uint32_t* a, const uint32_t* b, int count) {
-    _Pragma("GCC unroll 4") for (int k = 0; k < count; ++k)
-      UNROLL for (int s = 0; s < used; ++s)
-        sum[s] += Words(truncate(broadcast(a[k]) * load<Floats>(b + k * width + s * lanes) * scale[s]));
+    _Pragma("GCC unroll 4") for (int k = 0; k < count; ++k) UNROLL for (int s = 0; s < used; ++s) sum[s] +=
+        Words(truncate(broadcast(a[k]) * load<Floats>(b + k * width + s * lanes) * scale[s]));
   }
 
   Floats finish(Floats x, Floats error, Floats step) const {
     if (!away_) return round_(round_to_odd(x, error) * step);
     if (!full_) return round_(x == 0 ? x : Floats(Ints(round_to_odd(x, error) * step) | 1));  // just past any tie
-    const Floats other = x + 2 * error;  // exact only at a tie
+    const Floats other = x + 2 * error;                                                       // exact only at a tie
     return ((other - x == 2 * error) & ((Ints(x) ^ Ints(error)) >= 0) ? other : x) * step;
   }
 
@@ -106,7 +107,7 @@ template <bool wide, bool narrow> void run_aligned(const Unit& unit, const Tile&
 
 bool try_aligned(const Unit& unit, const Tile& tile) {
   if (!sums_in_integers(unit) || unit.alignment_rounding != Rounding::toward_zero || unit.alignment_bits < 2 ||
-      unit.alignment_bits > 29 || sum_bound(unit, 2 * unit.block) >= 0x1p23 * (1 << high_place) ||
+      unit.alignment_bits > 29 || sum_bound(unit, 2 * unit.block) >= 0x1p22 * (1 << high_place) ||
       unit.exponent_floor > 80 || !is_ordinary(unit, tile, finest_bit(unit), 80))
     return false;
   const bool wide = sum_bound(unit, tile.b_survey.weight) > 0x1p31 - 0x1p8;

@@ -38,13 +38,15 @@ inline Bytes distance_of(int exponent) { return Bytes{} + uint8_t(2 * reach - ex
 
 // The largest exponent among each output's products, no farther than `floor`, as float32 exponent fields.
 inline Words product_exponents(const uint32_t* a, const uint32_t* b, int count, Bytes floor) {
-  _Pragma("GCC unroll 4") for (int k = 0; k < count; ++k)
-    floor = min(floor, saturating_add(Bytes(Words{} + a[k]), load<Bytes>(b + k * lanes)));
+  _Pragma("GCC unroll 4") for (int k = 0; k < count; ++k) floor =
+      min(floor, saturating_add(Bytes(Words{} + a[k]), load<Bytes>(b + k * lanes)));
   return Words(uint8_t(2 * reach + 127) - floor);
 }
 
 // One strip's fields, as the bits of powers of two.
-inline Ints strip_powers(Words fields, int s) { return Ints(s < 3 ? fields << (23 - 8 * s) : fields >> 1) & exponent_field; }
+inline Ints strip_powers(Words fields, int s) {
+  return Ints(s < 3 ? fields << (23 - 8 * s) : fields >> 1) & exponent_field;
+}
 
 // Stores a step's result, unless c was Inf or NaN, which stays.
 inline void replace_finite(uint32_t* c, Floats after) {
@@ -62,7 +64,9 @@ template <bool again> Floats sum_to_floats(Ints sum) {
 class Accumulate {
  public:
   explicit Accumulate(const Unit& unit)
-      : narrow_(unit.result_bits < 23), kept_(splat(-(1 << (23 - unit.accumulator.fraction_bits)))), round_(unit.accumulator, unit.result_bits) {}
+      : narrow_(unit.result_bits < 23),
+        kept_(splat(-(1 << (23 - unit.accumulator.fraction_bits)))),
+        round_(unit.accumulator, unit.result_bits) {}
 
   Floats operator()(Ints sum, Floats step) const {
     return narrow_ ? round_.to_nearest(sum_to_floats<true>(sum) * step) : Floats(Ints(to_floats(sum) * step) & kept_);

@@ -42,7 +42,9 @@ class RowTerms {
     values_ = room + skipped, powers_ = powers + skipped;
   }
 
-  INLINE Term operator()(int k) const { return {from_bits(load<int64_t>(values_ + k)), from_bits(load<int64_t>(powers_ + k))}; }
+  INLINE Term operator()(int k) const {
+    return {from_bits(load<int64_t>(values_ + k)), from_bits(load<int64_t>(powers_ + k))};
+  }
 
  private:
   const double *values_, *powers_;

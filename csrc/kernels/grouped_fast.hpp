@@ -33,12 +33,13 @@ template <int groups, int known_group> class GroupedBlock {
     Ints grid[groups][strips], sum[groups][strips] = {};
     UNROLL for (int g = 0; g < groups; ++g) {
       const int first = g * group;
-      const Words fields = product_exponents(at.a_exponents + first, at.b_exponents + first * lanes, group, distance_of(amd_floor));
+      const Words fields =
+          product_exponents(at.a_exponents + first, at.b_exponents + first * lanes, group, distance_of(amd_floor));
       UNROLL for (int s = 0; s < strips; ++s) grid[g][s] = strip_powers(fields, s) - bits_;
       const auto add_products = [&](auto cut) {
-        _Pragma("GCC unroll 4") for (int k = first; k < first + group; ++k)
-          UNROLL for (int s = 0; s < strips; ++s)
-            sum[g][s] += cut(broadcast(at.a[k]) * load<Floats>(at.b + k * width + s * lanes) * Floats(one_over - Words(grid[g][s])));
+        _Pragma("GCC unroll 4") for (int k = first; k < first + group; ++k) UNROLL for (int s = 0; s < strips; ++s)
+            sum[g][s] +=
+            cut(broadcast(at.a[k]) * load<Floats>(at.b + k * width + s * lanes) * Floats(one_over - Words(grid[g][s])));
       };
       if (floors_) add_products([](Floats x) { return floor_to_ints(x); });
       else add_products([](Floats x) { return truncate(x); });
@@ -51,7 +52,8 @@ template <int groups, int known_group> class GroupedBlock {
       if (reach_) kept = own - bits_ < finest - reach_ ? Ints{} : kept;
       if (groups == 2) {
         const Ints onto = joined_ ? finest : step;
-        products = shift_down(sum[0][s], onto - grid[0][s]) + shift_down(sum[groups - 1][s], onto - grid[groups - 1][s]);
+        products =
+            shift_down(sum[0][s], onto - grid[0][s]) + shift_down(sum[groups - 1][s], onto - grid[groups - 1][s]);
       }
       const Ints total = long_ ? long_total(products, kept, (step - finest) >> 23)
                                : plus(joined_ ? shift_down(products, step - finest) : products, kept);
@@ -86,9 +88,9 @@ class ComplementBlock {
   void operator()(Place at) const {
     const Words fields = product_exponents(at.a_exponents, at.b_exponents, block, distance_of(amd_floor));
     UNROLL for (int s = 0; s < strips; ++s) {
-      const Ints c = load<Ints>(at.c + s * lanes), sign = c & sign_bit, field = c & exponent_field;
-      const Ints own = field == 0 ? field : max(field, accumulate_.smallest_normal());
-      const Ints step = max(strip_powers(fields, s) - bits_, own - sum_bits_);
+      const Ints c = load<Ints>(at.c + s * lanes), sign = c & sign_bit;
+      const Ints own = max(c & exponent_field, accumulate_.smallest_normal()), products = strip_powers(fields, s);
+      const Ints step = max(products - bits_, own - sum_bits_);
       const Floats scale = Floats(Ints(one_over - Words(step)) | sign);
       Words sum = Words(truncate(Floats(c) * scale));
       _Pragma("GCC unroll 2") for (int k = 0; k < block; ++k) {
@@ -96,7 +98,7 @@ class ComplementBlock {
         sum += Words(truncate(x)) + Words(Ints(x) >> 31);
       }
       const Floats d = accumulate_(Ints(sum), Floats(step | sign));
-      const Ints empty = step == power_of_two(amd_floor) - bits_;  // every term is zero
+      const Ints empty = (products == power_of_two(amd_floor)) & (c == sign);  // every term is zero
       replace_finite(at.c + s * lanes, empty ? Floats{} : d + 0.0f);
     }
   }
@@ -116,7 +118,8 @@ inline bool fits_int32(const Unit& unit) {
 bool try_grouped(const Unit& unit, const Tile& tile) {
   const int groups = unit.block / unit.group;
   const bool is_short = unit.sum_bits <= c_bits && !unit.total_bits;
-  const bool is_long = unit.sum_bits == 32 && unit.total_bits == 31 && (unit.joined || groups == 1) && unit.accumulator.fraction_bits == 23;
+  const bool is_long = unit.sum_bits == 32 && unit.total_bits == 31 && (unit.joined || groups == 1) &&
+                       unit.accumulator.fraction_bits == 23;
   const bool cuts = unit.alignment_rounding == Rounding::toward_zero || unit.alignment_rounding == Rounding::down;
   if (!(is_short || is_long) || !cuts || groups > 2 || unit.alignment_bits < 14 || !fits_int32(unit) ||
       !is_ordinary(unit, tile, amd_finest, amd_highest))

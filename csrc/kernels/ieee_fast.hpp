@@ -14,10 +14,10 @@ template <int count, class Next> __attribute__((noinline, flatten)) void run_cha
     const uint32_t* const a = t.a + row * t.a_pitch;
     Floats c[strips];
     UNROLL for (int s = 0; s < strips; ++s) c[s] = load<Floats>(t.c + row * width + s * lanes);
-    for (int k = 0; k < t.depth; k += count)
-      UNROLL for (int s = 0; s < strips; ++s) {
+    for (int k = 0; k < t.depth; k += count) UNROLL for (int s = 0; s < strips; ++s) {
         Floats x[count], y[count];
-        UNROLL for (int i = 0; i < count; ++i) x[i] = broadcast(a[k + i]), y[i] = load<Floats>(t.b + (k + i) * width + s * lanes);
+        UNROLL for (int i = 0; i < count; ++i) x[i] = broadcast(a[k + i]),
+                                               y[i] = load<Floats>(t.b + (k + i) * width + s * lanes);
         c[s] = next(x, y, c[s]);
       }
     UNROLL for (int s = 0; s < strips; ++s) store(t.c + row * width + s * lanes, c[s]);
@@ -52,12 +52,14 @@ bool try_fma(const Unit& unit, const Tile& tile) {
     if (!is_ieee && !is_ordinary(unit, tile, -126, 80)) return false;
     run_chains<1>(tile, [](const Floats* x, const Floats* y, Floats c) { return fma(*x, *y, c); });
   } else {
-    if (unit.a.fraction_bits + unit.b.fraction_bits > 22 || !unit.negative_zero || !is_ordinary(unit, tile, -126, 80)) return false;
-    run_chains<1>(tile, [round = Narrowing(unit.accumulator, unit.result_bits)](const Floats* x, const Floats* y, Floats c) {
-      const Floats product = *x * *y, sum = c + product, part = sum - c;
-      const Floats d = round.to_nearest(round_to_odd(sum, (c - (sum - part)) + (product - part)));
-      return (Ints(c) & exponent_field) == exponent_field ? c : d;
-    });
+    if (unit.a.fraction_bits + unit.b.fraction_bits > 22 || !unit.negative_zero || !is_ordinary(unit, tile, -126, 80))
+      return false;
+    run_chains<1>(tile,
+                  [round = Narrowing(unit.accumulator, unit.result_bits)](const Floats* x, const Floats* y, Floats c) {
+                    const Floats product = *x * *y, sum = c + product, part = sum - c;
+                    const Floats d = round.to_nearest(round_to_odd(sum, (c - (sum - part)) + (product - part)));
+                    return (Ints(c) & exponent_field) == exponent_field ? c : d;
+                  });
   }
   settle(unit, tile, unit.negative_zero);
   return true;
@@ -66,7 +68,9 @@ bool try_fma(const Unit& unit, const Tile& tile) {
 // Exact sums are nearly always exact in plain float64 too, and the CPU's inexact flag says when one
 // was not. The rounding to float32 is done in integers, so that it leaves the flag alone.
 bool try_exact_sums(const Unit& unit, const Tile& tile) {
-  if (unit.rounding != Rounding::nearest_even || unit.result_bits != 23 || !is_ordinary(unit, tile, -126, 80)) return false;
+  if (unit.block == 1 || unit.rounding != Rounding::nearest_even || unit.result_bits != 23 ||
+      !is_ordinary(unit, tile, -126, 80))
+    return false;
   constexpr int vectors = width / half_lanes;
   for (int row = 0; row < tile.rows; ++row) {
     Tile one = tile;
@@ -80,13 +84,13 @@ bool try_exact_sums(const Unit& unit, const Tile& tile) {
         const Doubles x = widen_one(one.a[k]);
         UNROLL for (int v = 0; v < vectors; ++v) c[v] += x * widen(one.b + k * width + v * half_lanes);
       }
-      UNROLL for (int v = 0; v < vectors; ++v)
-        c[v] = Doubles((LongWords(c[v]) + 0x0fffffff + (LongWords(c[v]) >> 29 & 1)) & ~uint64_t(0x1fffffff));
+      UNROLL for (int v = 0; v < vectors; ++v) c[v] =
+          Doubles((LongWords(c[v]) + 0x0fffffff + (LongWords(c[v]) >> 29 & 1)) & ~uint64_t(0x1fffffff));
     }
     UNROLL for (int v = 0; v < vectors; ++v) store(after + v * half_lanes, shorten(c[v]));
     asm volatile("" : : "r"(after) : "memory");  // so that the sums are done before the flag is read
     if (state.inexact()) chain_general(unit, one, false);
-    else __builtin_memcpy(one.c, after, sizeof after), settle(unit, one, unit.negative_zero);
+    else __builtin_memcpy(one.c, after, sizeof after), settle(unit, one);
   }
   return true;
 }

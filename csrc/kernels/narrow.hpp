@@ -11,7 +11,9 @@ namespace {
 // power of two so large that the float32 sum has no finer bits. Finite values must be below 2^104.
 struct Narrowing {
   Narrowing(const Format& format, int bits)
-      : smallest_normal(splat(power_of_two(min_exponent(format)))), lift((23 - bits) << 23), limit(largest(format)),
+      : smallest_normal(splat(power_of_two(min_exponent(format)))),
+        lift((23 - bits) << 23),
+        limit(largest(format)),
         is_half(format.exponent_bits == 5 && bits == 10) {}
 
   Floats operator()(Floats x) const {

@@ -53,8 +53,7 @@ template <class Lines> void pack_columns(const Lines columns, uint32_t* out, int
         }
         transpose(square);
       }
-      UNROLL for (int q = 0; q < lanes; ++q)
-        if (i + q < columns.length) store(out + (i + q) * pitch + j, square[q]);
+      UNROLL for (int q = 0; q < lanes; ++q) if (i + q < columns.length) store(out + (i + q) * pitch + j, square[q]);
     }
 }
 
@@ -74,7 +73,8 @@ __attribute__((flatten)) void pack_with(Fetch fetch, const Matrix& m, int rows, 
     }
 }
 
-template <class Code> void pack_codes(const Format& format, const Matrix& m, int rows, int columns, uint32_t* out, int pitch) {
+template <class Code>
+void pack_codes(const Format& format, const Matrix& m, int rows, int columns, uint32_t* out, int pitch) {
   const auto fetch = [format](const char* from) { return decode(format, load_codes<Code>(from)); };
   pack_with<Code>(fetch, m, rows, columns, out, pitch);
 }

@@ -64,9 +64,7 @@ inline uint32_t greatest(Words x) {
 }
 
 inline Doubles magnitude(Doubles x) { return Doubles(Longs(x) & INT64_MAX); }
-inline Doubles with_sign_of(Doubles sign, Doubles size) {
-  return Doubles((Longs(sign) & INT64_MIN) | Longs(size));
-}
+inline Doubles with_sign_of(Doubles sign, Doubles size) { return Doubles((Longs(sign) & INT64_MIN) | Longs(size)); }
 
 // One vector of codes, each in the low bits of its lane.
 template <class Code> Words load_codes(const char* from) {
@@ -145,7 +143,9 @@ inline Bytes saturating_add(Bytes a, Bytes b) {
 
 // Whole numbers toward zero, and to nearest even. Inf and NaN pass, and so does the sign of a zero.
 #if defined(SAMEBITS_AVX512)
-inline Doubles whole_part(Doubles x) { return _mm512_maskz_roundscale_pd(0xff, x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC); }
+inline Doubles whole_part(Doubles x) {
+  return _mm512_maskz_roundscale_pd(0xff, x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
 inline Doubles nearest_whole(Doubles x) { return _mm512_maskz_roundscale_pd(0xff, x, _MM_FROUND_NO_EXC); }
 #elif defined(SAMEBITS_AVX2)
 inline Doubles whole_part(Doubles x) { return _mm256_round_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC); }
@@ -185,7 +185,8 @@ inline HalfFloats shorten(Doubles x) { return _mm256_cvtpd_ps(x); }
 #else
 inline Doubles widen(HalfFloats x) { return __builtin_convertvector(x, Doubles); }
 inline HalfFloats shorten(Doubles x) {
-  volatile HalfFloats kept = __builtin_convertvector(x, HalfFloats);  // so that no optimiser cancels it against a widening
+  volatile HalfFloats kept =
+      __builtin_convertvector(x, HalfFloats);  // so that no optimiser cancels it against a widening
   return kept;
 }
 #endif

@@ -167,7 +167,8 @@ def _gemm(alpha: Any, A: Any, B: Any, beta: Any, C: Any, unit: Unit) -> Array:
     scale_a, scale_c = _matrix(alpha, "alpha"), _matrix(beta, "beta")
     if scale_a.size != 1 or scale_c.size != 1:
         raise BadValue("alpha and beta must be single numbers")
-    c = _matrix(0 if C is None or np.size(C) == 0 else C, "C")
+    c = _matrix(0 if C is None else C, "C")
+    c = c if c.size else np.zeros((1, 1))
     into: Rounding = "toward_zero" if unit.a == TF32 else "nearest_even"
     with np.errstate(all="ignore"):
         a, b = round_to(scale_a * _matrix(A, "A"), unit.a, into), round_to(_matrix(B, "B"), unit.b, into)

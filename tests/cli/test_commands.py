@@ -122,6 +122,7 @@ def test_study_multiword(run):
     assert Path("t.csv").read_text().splitlines()[1].startswith(f"fp16,2,v100,10,{points[0]['error']:e},")
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
     assert f"{points[-1]['error']:e}" in run(line)
+    assert "h100 (fp64: described, fp16: recorded)" in run("study multiword --gpu h100 --dtype fp64,fp16 --max-n 10")
 
 
 def test_units_and_show(run):

@@ -37,11 +37,25 @@ int main(int, char** arguments) {
   const Kernels& kernels = build_named(arguments[1]);
   for (;;) {
     std::vector<char> a, b, d, c, bias, a_scales, b_scales;
-    const auto optional = [](std::vector<char>& bytes) { return small() ? std::optional(operand(bytes)) : std::nullopt; };
+    const auto optional = [](std::vector<char>& bytes) {
+      return small() ? std::optional(operand(bytes)) : std::nullopt;
+    };
     const Unit unit = read_unit(numbers(unit_fields).data());
     const std::vector<int64_t> order = numbers(number());
-    Job job({unit, {order.begin(), order.end()}, {number()}, number(), number(), number(), operand(a), operand(b),
-             operand(d), optional(c), optional(bias), optional(a_scales), optional(b_scales), small() != 0},
+    Job job({unit,
+             {order.begin(), order.end()},
+             {number()},
+             number(),
+             number(),
+             number(),
+             operand(a),
+             operand(b),
+             operand(d),
+             optional(c),
+             optional(bias),
+             optional(a_scales),
+             optional(b_scales),
+             small() != 0},
             kernels, 2);
     std::thread helper([&] { job.work(); });
     job.work();

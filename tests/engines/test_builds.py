@@ -142,3 +142,13 @@ def test_cdna3_near_ties_where_its_low_bits_decide(dtype):
     c = sb.cast(rng.choice([-1, 1], near.shape) * near, "fp32")
     assert_builds_agree(a[:8], b, c[:8], unit)
     assert_same_bits(sb.mma(a, b, c, unit=unit), on_the_general_path(a, b, c, unit))
+
+
+@pytest.mark.parametrize(("block", "bits"), [(1024, 25), (127, 29), (1000, 26)])
+@pytest.mark.parametrize("rounding", ["toward_zero", "nearest_away"])
+def test_the_widest_sums_of_the_fast_path(block, bits, rounding):
+    unit = sb.unit("h100", "fp16").replace(block=block, alignment_bits=bits, rounding=rounding)
+    for kind in ("same sign", "normal", "ties"):
+        a, b, c = hard_inputs(kind, seeded(kind), unit, 2, block + 1, 5)
+        assert_builds_agree(a, b, c, unit, kind)
+        assert_builds_agree(-a, b, -c, unit, kind)

@@ -10,8 +10,9 @@ import pytest
 import samebits as sb
 from samebits.engines import cuda
 from samebits.formats.arrays import like, to_numpy
-from samebits.formats.format import BF16, E4M3, FP32, FP64
+from samebits.formats.format import BF16, E4M3, FP32
 from samebits.runtime import nvrtc
+from tests.engines import cuda_recording
 from tests.helpers import (
     EVERY_DISTINCT_UNIT,
     KINDS,
@@ -22,8 +23,6 @@ from tests.helpers import (
     random_unit,
     seeded,
 )
-
-ONE_OF_EACH = list({(type(u.arithmetic), u.a.scale, u.accumulator == FP64): u for u in EVERY_DISTINCT_UNIT}.values())
 
 
 @pytest.fixture
@@ -40,11 +39,17 @@ def gpu(torch):
     return lambda x: like(x, torch.zeros((), device="cuda")) if isinstance(x, np.ndarray) else x
 
 
-@pytest.mark.parametrize("unit", [sb.unit("h100", "bf16"), *ONE_OF_EACH], ids=label)
+@pytest.mark.parametrize("unit", cuda_recording.UNITS, ids=label)
 def test_every_kind_compiles(cache, unit):
     source = cuda.product_source(unit, E4M3, BF16, True)
     for architecture in ("sm_90", "sm_75") if cuda.is_tiled(unit) else ("sm_90",):
         assert nvrtc.cubin(source, cuda.headers(), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("unit", cuda_recording.UNITS, ids=label)
+def test_the_cpu_engine_replays_what_it_gave_on_an_h100(unit):
+    for case, d in cuda_recording.cases(unit):
+        assert_same_bits(sb.mma(**case), d)
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_made_again(cache, monkeypatch):

@@ -22,6 +22,12 @@ def test_rows_and_columns_are_scaled_apart():
     assert_same_bits(sb.multiword_matmul(a * rows, b * columns, words=3, unit=UNIT), expected)
 
 
+@pytest.mark.parametrize(("dtype", "k"), [("bf16", 1), ("bf16", 16), ("tf32", 4)])
+def test_words_that_round_up_do_not_overflow(dtype, k):
+    x = np.full(k, 1 - 2.0**-13)
+    assert sb.multiword_matmul(x, x, words=1, unit=sb.unit("h100", dtype)) == k
+
+
 def test_no_terms():
     assert_same_bits(sb.multiword_matmul(np.ones((2, 0)), np.ones((0, 3)), words=2, unit=UNIT), np.zeros((2, 3)))
 

@@ -91,6 +91,8 @@ def test_hard_vectors(torch, unit):
         if unit.architecture == "cdna3" or "NaN" in unit.unknown:  # its word is wrong there, or nobody's is known
             both = np.isnan(ours) & np.isnan(expected)
             expected[both] = ours[both]
-        if unit.a.specials == "fnuz":  # it drops an Inf or NaN in c beside a large product
-            ours, expected = ours[np.isfinite(c)], expected[np.isfinite(c)]
+        if unit.a.specials == "fnuz":  # it drops an Inf or NaN in c beside a large product, in either block
+            half = sb.mma(case["a"][..., :16], case["b"][:, :16], case["c"], unit=unit).ravel()
+            sound = np.isfinite(half if unit.k > 16 else c)
+            ours, expected = ours[sound], expected[sound]
         assert_same_bits(ours, expected, kind)

@@ -29,3 +29,15 @@ def test_flushed_and_overflowed_are_counted():
     }
     assert found.left_out == 3
     assert break_down(a, b, sb.unit("mi250", "fp16"), dtype="fp16").losses["entries of B"] == Losses(6, 1, 0)
+
+
+def test_saturation_and_the_units_own_products_count_too():
+    def study(value, gpu, dtype, **options):
+        return break_down(np.full((2, 2), value), np.full((2, 2), value), sb.unit(gpu, dtype), dtype=dtype, **options)
+
+    assert study(30, "h100", "fp16", out_dtype="e4m3").losses["outputs"] == Losses(4, 0, 4)
+    assert study(1e5, "b200", "nvfp4").losses["entries of A"] == Losses(4, 0, 4)
+    assert study(6.5, "b200", "e2m1").losses["entries of A"] == Losses(4, 0, 0)
+    assert study(1e-25, "mi250", "bf16").losses["terms"] == Losses(8, 8, 0)
+    huge = study(1e25, "mi300x", "bf16")
+    assert (huge.losses["terms"], huge.errors["total"].max_error) == (Losses(8, 0, 8), None)

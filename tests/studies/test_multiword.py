@@ -20,7 +20,9 @@ NEAREST = {(FP16, "v100"), (FP16, "mi100"), (BF16, "mi300x"), (E5M2, "h100")}
 def unit(gpu, format):
     if gpu == "b200rn":
         return sb.unit("b200", format).replace(rounding="nearest_even")
-    return sb.unit(gpu, "e5m2fnuz" if (gpu, format) == ("mi300x", E5M2) else format)
+    if gpu == "mi300x":  # as the toolbox has it; the hardware's 32 bits change three points past n = 10,000
+        return sb.unit(gpu, "e5m2fnuz" if format == E5M2 else format).replace(sum_bits=31, total_bits=None)
+    return sb.unit(gpu, format)
 
 
 @pytest.mark.parametrize(

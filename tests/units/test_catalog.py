@@ -46,7 +46,10 @@ def test_names(name, expected):
     assert architecture(name).name == expected
 
 
-@pytest.mark.parametrize("name", ["", "sm_103", "NVIDIA GB10", "GeForce GTX 1660", "a1000", "Quadro T400", "a100,h100"])
+@pytest.mark.parametrize(
+    "name",
+    ["", "sm_103", "NVIDIA GB10", "GeForce GTX 1660", "a1000", "Quadro T400", "Tesla M4", "AMD A10-7850K", "a100,h100"],
+)
 def test_a_gpu_with_no_model_is_not_taken_for_another(name):
     with pytest.raises(ValueError, match="GPU"):
         architecture(name)

@@ -17,6 +17,7 @@ def test_replace_makes_one_gpu_of_another_and_drops_the_evidence():
     mine = H100.replace(block=np.int64(8), alignment_bits=24, exponent_floor=-132)
     assert mine == sb.unit("a100", "fp16")
     assert (mine.architecture, mine.evidence, mine.source) == ("custom", "described", f"changed from {H100.name}")
+    assert sb.unit("h100", "e4m3").replace(accumulator="fp16").result_bits == 10
     assert H100.replace(dtype="bf16") == sb.unit("h100", "bf16")
     assert H100.replace(accumulator="fp16", rounding="nearest_even", exponent_floor=-21) == sb.unit(
         "h100", "fp16", accumulator="fp16"

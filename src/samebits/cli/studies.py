@@ -19,7 +19,7 @@ from samebits.studies.error import break_down
 from samebits.units import catalog
 from samebits.units.arithmetic import check_range
 from samebits.units.storage import as_table
-from samebits.units.unit import Unit
+from samebits.units.unit import Evidence, Unit
 
 
 def multiword(
@@ -65,15 +65,20 @@ def multiword(
             with replacing(path) as file:
                 file.write(data)
 
-    evidence = {name: unit.evidence for units in runs.values() for name, unit in units.items()}
+    evidence = {name: {f.name: units[name].evidence for f, units in runs.items() if name in units} for name in names}
     if as_json:
         print_json({"rounding": rounding, "seed": seed, "evidence": evidence, "points": [p._asdict() for p in points]})
         return
     rows: dict[tuple[str, int, int], dict[str, str]] = {}
     for p in points:
         rows.setdefault((p.input, p.words, p.n), {})[p.gpu] = f"{p.error:e}"
-    header = ["input", "words", "n", *(printable(f"{name} ({kind})") for name, kind in evidence.items())]
+    header = ["input", "words", "n", *(printable(f"{name} ({_evidence(kinds)})") for name, kinds in evidence.items())]
     print_table(header, [(*key, *(row.get(name, "") for name in evidence)) for key, row in rows.items()])
+
+
+def _evidence(by_format: dict[str, Evidence]) -> str:
+    kinds = set(by_format.values())
+    return kinds.pop() if len(kinds) == 1 else ", ".join(f"{name}: {kind}" for name, kind in by_format.items())
 
 
 def _units(names: list[str], format: Format) -> dict[str, Unit]:

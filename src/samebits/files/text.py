@@ -69,6 +69,11 @@ def read_text(data: bytes, note: Callable[[str], None], name: str | None = None)
     lines, shape = _octave_variable(_lines(data), name)
     table = _without_margins(_table([(n, text) for n, line in lines if (text := _uncommented(line)).strip()]), note)
     first, mark = table.row(0), _decimal_mark(table)
+    if mark == ",":
+        note("its commas are taken as decimal marks")
+    if len(first.cells) == 1:  # a spreadsheet saves an empty cell of a single column as a blank line
+        for number in (n for n, line in lines if first.line < n < table.lines[-1][0] and not line.strip()):
+            raise BadFile(f"line {number}: the cell is empty")
     rows = []
     for row in table:
         if len(row.cells) != len(first.cells):
@@ -141,6 +146,8 @@ def _table(lines: Lines) -> Table:
         last = lines[-1][1].strip() if lines else ""
     if re.search(r",\s*\t", last):
         return Table(lines, ",")
+    if "," in last and last.find(";") == len(last) - 1:
+        raise BadFile(f"{last[:40]!r} could be a row or a number with a decimal comma; leave out the last semicolons")
     delimiter = next((mark for mark in ";\t|," if mark in last), "")
     mixed = delimiter == "\t" and re.search(r"\d +[-+.\d]", last)  # tabs and spaces both part the values
     if mixed and re.search(r"(^|\t)[-+]?\d{1,3} \d{3}\b", last):
@@ -152,6 +159,8 @@ def _table(lines: Lines) -> Table:
 
 def _bracketed(lines: Lines) -> Iterator[tuple[int, str]]:
     """The rows inside the outer bracket: MATLAB's end at `;` or a line's end, and a list of lists' at `]`."""
+    for number in (n for n, line in lines if re.search(r",\s*,", line)):
+        raise BadFile(f"line {number}: a cell is empty")
     if not any("[" in line for _, line in lines):
         yield from (
             (n, part.replace(",", " ")) for n, line in lines for part in re.split(r"[;\]]", line) if part.strip()

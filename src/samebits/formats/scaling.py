@@ -65,6 +65,15 @@ def held(x: Array, format: Format, axis: int) -> Array:
     return np.asarray(round_to(values, FP64) * _spread(scales, format, axis, x.shape[axis]))
 
 
+@in_default_fp_state
+def clipped(x: Array, format: Format, axis: int = -1) -> Array:
+    """Which finite values lie more than a rounding past what the format, with its scales, can hold."""
+    half_step = math.ldexp(1, math.frexp(format.largest)[1] - format.fraction_bits - 2)
+    scales = _spread(quantized(x, format, axis)[1], format, axis, x.shape[axis]) if format.scale else 1
+    sizes = np.abs(round_to(x, FP64))
+    return np.asarray(np.isfinite(sizes) & (scales > 0) & (sizes > scales * (format.largest + half_step)))
+
+
 def _spread(scales: Array, format: Format, axis: int, size: int) -> Array:
     """Each value's scale."""
     return round_to(scales, FP64).take(np.arange(size) // format.scale_block, axis)

@@ -54,16 +54,23 @@ def in_words_of(
     x, y = x if x.ndim > 1 else x[None, :], y if y.ndim > 1 else y[:, None]
     limit = scaling_limit(unit, x.shape[-1])
     x_shifts, y_shifts = _shifts(x, "a", -1, limit), _shifts(y, "b", -2, limit)
-    xs = _split(np.ldexp(x, x_shifts), a_format, words, rounding)
-    ys = [round_to(word, unit.b, saturate=True) for word in _split(np.ldexp(y, y_shifts), b_format, words, rounding)]
+    for _ in range(3):  # words that round up can pass the limit, and then need a little more room
+        xs = _split(np.ldexp(x, x_shifts), a_format, words, rounding)
+        total = _chain(xs, _split(np.ldexp(y, y_shifts), b_format, words, rounding), unit)
+        if np.isfinite(total).all():
+            break
+        x_shifts, y_shifts = x_shifts - 1, y_shifts - 1
+    with np.errstate(over="ignore"):
+        return np.asarray(np.ldexp(total, -x_shifts - y_shifts)).reshape(shape)
 
-    total = None
+
+def _chain(xs: list[Array], ys: list[Array], unit: Unit) -> Array:
+    ys, total = [round_to(word, unit.b, saturate=True) for word in ys], None
     for j, word in enumerate(xs):
-        for k, other in enumerate(ys[: words - j]):
+        for k, other in enumerate(ys[: len(xs) - j]):
             weighted = np.ldexp(round_to(word, FP64), -(j + k) * _precision(unit.a))
             total = mma(round_to(weighted, unit.a, saturate=True), other, total, unit=unit)
-    with np.errstate(over="ignore"):
-        return np.asarray(np.ldexp(round_to(np.asarray(total), FP64), -x_shifts - y_shifts)).reshape(shape)
+    return round_to(np.asarray(total), FP64)
 
 
 def scaling_limit(unit: Unit, k: int) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+from samebits.formats.format import FP16
 from samebits.reference.numbers import ZERO, Number, flushed, round_into, to_multiple, total
 from samebits.units.arithmetic import AlignedSum, ComplementSum, Cut, FusedSum, GroupedSum, RoundedTree
 from samebits.units.unit import Unit
@@ -42,7 +43,7 @@ def block(products: list[Term], c: Number, unit: Unit) -> list[Step]:
         case ComplementSum():
             return [_complement(products, running, rule, unit)]
         case FusedSum():
-            exact = total([c, *(term.value for term in products)])
+            exact = total([c, *(term.value for term in products), *[ZERO] * (rule.block > 1)])
             return [Step("block", [running, *products], None, None, exact, _round(exact, unit))]
         case RoundedTree():
             return [_tree(products, running, unit)]
@@ -88,7 +89,8 @@ def _complement(products: list[Term], running: Term, rule: ComplementSum, unit: 
     terms = [running, *products]
     if all(term.value.is_zero for term in terms):
         return Step("block", terms, None, None, ZERO, ZERO)
-    grid = max(_largest(products) - rule.alignment_bits, _largest([running]) - rule.sum_bits)
+    own = _largest([running], FP16.min_exponent if unit.accumulator == FP16 else _NO_EXPONENT)
+    grid = max(_largest(products) - rule.alignment_bits, own - rule.sum_bits)
     terms, _ = _cut_and_add(terms, grid, "toward_zero")
     for i, term in enumerate(terms):
         if term.value.negative != running.value.negative:

@@ -9,25 +9,27 @@ from samebits.compiled import in_default_fp_state
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, Format, as_format
-from samebits.formats.scaling import held
+from samebits.formats.scaling import clipped, held
 from samebits.gemm.comparing import norm
 from samebits.gemm.exact import exact_product
 from samebits.gemm.products import matmul
 from samebits.gemm.shapes import result_shape
+from samebits.units.arithmetic import RoundedTree
 from samebits.units.unit import Unit
 
 
 @dataclass(frozen=True)
 class Part:
-    """One stage's error: its largest magnitude, and its Frobenius norm over the exact product's."""
+    """One stage's error: its largest magnitude, and its Frobenius norm over the exact product's.
+    None is undefined."""
 
-    max_error: float
+    max_error: float | None
     relative_error: float | None
 
 
 @dataclass(frozen=True)
 class Losses:
-    """Of `count` things, those that were not zero and became so, and those that were finite and ceased to be."""
+    """Of `count` things, those that were not zero and became so, and those that went past the range."""
 
     count: int
     flushed: int
@@ -63,6 +65,8 @@ def break_down(a: Array, b: Array, unit: Unit, **options: Any) -> Breakdown:
     size = norm(stages[0][finite])
 
     def part(before: int, after: int) -> Part:
+        if finite.size and not finite.any():
+            return Part(None, None)
         errors = stages[after][finite] - stages[before][finite]
         return Part(
             float(np.abs(errors).max(initial=0)), norm(errors) / size if size else None if errors.any() else 0.0
@@ -74,28 +78,47 @@ def break_down(a: Array, b: Array, unit: Unit, **options: Any) -> Breakdown:
         "output rounding": part(2, 3),
         "total": part(0, 3),
     }
+    out, large_x, large_y = as_format(result.dtype), clipped(a, unit.a, -1), clipped(b, unit.b, -2)
     losses = {
-        "entries of A": _losses(x, seen_x),
-        "entries of B": _losses(y, seen_y),
-        "terms": _term_losses(x, y, seen_x, seen_y),
-        "sums": _losses(stages[1], stages[2]),
-        "outputs": _losses(stages[2], stages[3]),
+        "entries of A": _losses(x, seen_x, large_x),
+        "entries of B": _losses(y, seen_y, large_y),
+        "terms": _term_losses(x, y, np.where(large_x, np.nan, seen_x), np.where(large_y, np.nan, seen_y), unit),
+        "sums": _losses(stages[1], sums, np.zeros(sums.shape, bool)),
+        "outputs": _losses(sums, stages[3], clipped(sums, out)),
     }
-    return Breakdown(as_format(result.dtype), errors, losses, int(np.count_nonzero(~finite)))
+    return Breakdown(out, errors, losses, int(np.count_nonzero(~finite)))
 
 
-def _losses(before: Array, after: Array) -> Losses:
-    flushed, overflowed = (before != 0) & (after == 0), np.isfinite(before) & ~np.isfinite(after)
+def _losses(before: Array, after: Array, too_large: Array) -> Losses:
+    flushed, overflowed = (before != 0) & (after == 0), too_large | (np.isfinite(before) & ~np.isfinite(after))
     return Losses(before.size, int(np.count_nonzero(flushed)), int(np.count_nonzero(overflowed)))
 
 
-def _term_losses(x: Array, y: Array, seen_x: Array, seen_y: Array) -> Losses:
-    """A term is one product of an entry of A and one of B, and is lost with either of them."""
+def _term_losses(x: Array, y: Array, seen_x: Array, seen_y: Array, unit: Unit) -> Losses:
+    """A term is one product of an entry of A and one of B, and is lost with either of them. `seen` is
+    NaN where an entry overflowed."""
 
     def terms(left: Array, right: Array) -> int:
         return int((left.sum(axis=-2) * right.sum(axis=-1)).sum())
 
     fine_x, fine_y = np.isfinite(x) & np.isfinite(seen_x), np.isfinite(y) & np.isfinite(seen_y)
-    flushed = terms(fine_x & (x != 0), fine_y & (y != 0)) - terms(fine_x & (seen_x != 0), fine_y & (seen_y != 0))
+    whole = terms(fine_x & (seen_x != 0), fine_y & (seen_y != 0))
+    flushed = terms(fine_x & (x != 0), fine_y & (y != 0)) - whole
     overflowed = terms(np.isfinite(x), np.isfinite(y)) - terms(fine_x, fine_y)
+    rounds_products = isinstance(unit.sum, RoundedTree)
+    if rounds_products:
+        flushed += _products_below(seen_x, seen_y, 2.0 ** (-126 if unit.edges.flush_results else -150))
+    if rounds_products or unit.edges.product_overflow:
+        overflowed += whole - _products_below(seen_x, seen_y, 2.0**128)
     return Losses(terms(np.ones(x.shape, bool), np.ones(y.shape, bool)), flushed, overflowed)
+
+
+def _products_below(x: Array, y: Array, limit: float) -> int:
+    """Of the finite nonzero terms, those smaller than the limit, counted by sorting and not one by one."""
+    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    columns, rows = (np.broadcast_to(np.abs(m), (*batch, *m.shape[-2:])) for m in (x.mT, y))
+    count = 0
+    for k in np.ndindex(rows.shape[:-1]):
+        left, right = (line[np.isfinite(line) & (line > 0)] for line in (columns[k], rows[k]))
+        count += int(np.searchsorted(np.sort(right), limit / left).sum())
+    return count

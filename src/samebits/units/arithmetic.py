@@ -115,7 +115,8 @@ class ComplementSum:
     Attributes:
         block: Products in a block. Each block's result is the next one's c.
         alignment_bits: Bits kept below the largest exponent among the nonzero products.
-        sum_bits: Bits kept below a nonzero c's exponent, where that is the coarser grid.
+        sum_bits: Bits kept below c's exponent, where that is the coarser grid. A zero c has an
+            exponent only in fp16, where it is the least one.
         rounding: How the total is rounded. A bf16 result is rounded to fp32, and then cut.
     """
 
@@ -134,7 +135,10 @@ class ComplementSum:
 
 @dataclass(frozen=True)
 class FusedSum:
-    """A block of products and c are summed exactly and rounded once. Blocks of 1 are an FMA chain."""
+    """A block of products and c are summed exactly and rounded once.
+
+    Blocks of 1 are IEEE's FMA chain. In longer ones, a sum that is exactly zero is +0.
+    """
 
     kind: ClassVar[str] = "fused_sum"
     block: int

@@ -15,6 +15,7 @@ from samebits.units.unit import Unit
 
 Gpu: TypeAlias = str | os.PathLike[str] | Unit
 
+_VENDOR_WORDS = {"nvidia": "NVIDIA", "tesla": "NVIDIA", "geforce": "NVIDIA", "amd": "AMD", "apple": "Apple"}
 _INSTRUCTION_NAMES = {"mma.sync": "mma", "wgmma.mma_async": "wgmma", "tcgen05.mma": "tcgen05"}
 
 
@@ -125,13 +126,14 @@ def _named(gpu: object) -> Architecture:
     if "".join(words) in index:
         return index["".join(words)]
     phrases = ("".join(words[i:j]) for i in range(len(words)) for j in range(i + 1, len(words) + 1))
-    found = {cards[phrase].name for phrase in phrases if phrase in cards}
+    named = {vendor for word, vendor in _VENDOR_WORDS.items() if word in words}  # a Tesla M4 is not Apple's
+    found = {cards[p].name for p in phrases if p in cards and named <= {cards[p].title.split()[0]}}
     if len(found) > 1:
         raise BadValue(f"{gpu[:60]!r} names more than one GPU")
     if found:
         return _named(found.pop())
     known = [name for each in architectures() for name in (*each.cards, each.name, *each.aliases)]
-    near = suggestion("".join(word for word in words if word not in ("nvidia", "geforce", "tesla")), known)
+    near = suggestion("".join(word for word in words if word not in _VENDOR_WORDS), known)
     raise BadValue(f"unknown GPU {gpu[:60]!r}{near}; `samebits units` lists those that have a model")
 
 

@@ -160,6 +160,12 @@ class Unit:
                 f"a unit of kind {rule.kind} has no field {name!r}{hint}; its sum has {listed(known[1], 'and')}"
             )
 
+        if (
+            "accumulator" in own
+            and getattr(rule, "result_bits", None)
+            and self.result_bits >= as_format(own["accumulator"]).fraction_bits
+        ):
+            of_rule.setdefault("result_bits", None)
         if "k" in own and "block" not in of_rule:
             check_range("k", own["k"], 1, MAX_K)
             of_rule["block"] = min(rule.block, own["k"])
