@@ -136,9 +136,10 @@ def _own_format(x: Any, name: str, gpu: Gpu, units: tuple[Unit, ...]) -> Format:
     """float64 is what arrays are by default, so it is not taken as a choice; nor is float32 where
     it would miss the matrix unit."""
     format = format_of(x.dtype)
-    takers = [u for u in units if format == getattr(u, name)]
-    if format in (FP32, FP64) and not (isinstance(gpu, Unit) and takers):
-        format = FP32 if format == FP32 and any(u.instruction != "fma" for u in takers) else None
+    if format in (FP32, FP64):
+        takers = [u for u in units if format == getattr(u, name)]
+        chosen = takers if isinstance(gpu, Unit) else [u for u in takers if format == FP32 and u.instruction != "fma"]
+        format = format if chosen else None
     if format is None:
         example = "tf32" if type_name(x.dtype) == "float32" else "fp16"
         raise BadType(

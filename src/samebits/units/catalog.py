@@ -95,7 +95,7 @@ def choose(
 
 
 def inputs_name(a: Format, b: Format) -> str:
-    return a.name if a == b else f"{a} x {b}"
+    return a.name if a.name == b.name else f"{a} x {b}"
 
 
 @functools.cache
