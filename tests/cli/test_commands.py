@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -176,6 +177,12 @@ def test_a_full_disk_under_standard_output_is_an_error():
             [sys.executable, "-m", "samebits", "units"], stdout=full, stderr=subprocess.PIPE, text=True
         )
     assert (done.returncode, done.stderr) == (2, "samebits: cannot print: No space left on device\n")
+
+
+def test_a_units_text_prints_in_any_encoding(tmp_path):
+    sb.unit("h100", "fp16").replace(source="Zo\u00eb\u00a0B").save(tmp_path / "x.toml")
+    command = [sys.executable, "-m", "samebits", "show", tmp_path / "x.toml"]
+    assert rb"Zo\xeb\xa0B" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_as_a_program():

@@ -42,7 +42,7 @@ CASES = {
     "rdna3 floors a zero fp16 c": ("rdna3", "fp16", HALF, [2**-12, 2**-24], [2**-13, 2**-24], 0, 0),
     "rdna marks a NaN operand": ("rdna4", "fp16", HALF, [NAN], [1], 0, 0xFE3D),
     "the sum needs 33 bits": ("h100", "fp16", {}, [2 - 2**-10] * 16, [2 - 2**-10] * 16, 1.5, 0x4282E002),
-    "tensor-cores-numerical-behavior issue 2": ("a100", "fp16", {}, [1] * 4, [2**-24] * 3 + [1], 2**-24, 0x3F800002),
+    "tensor-cores-numerical-behavior, report 2": ("a100", "fp16", {}, [1] * 4, [2**-24] * 3 + [1], 2**-24, 0x3F800002),
 }
 
 

@@ -1,5 +1,6 @@
 """The `samebits` command: arguments in, text or JSON out."""
 
+import io
 import os
 import re
 import sys
@@ -64,6 +65,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 

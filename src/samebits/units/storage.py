@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,6 @@ def read_units(path: str | os.PathLike[str]) -> tuple[Unit, ...]:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    import re
     import tomllib
 
     if len(data) > MAX_BYTES:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -24,6 +25,8 @@ from samebits.units.arithmetic import (
     check_choice,
     check_range,
 )
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 Evidence: TypeAlias = Literal["recorded", "published", "described"]
 EVIDENCE: dict[Evidence, str] = {
@@ -62,7 +65,7 @@ class Unit:
             if not isinstance(getattr(self, name), kind):
                 raise BadValue(f"{name} cannot be {getattr(self, name)!r:.40}")
         for name in ("architecture", "instruction", "source", "unknown"):
-            if not isinstance(text := getattr(self, name), str) or not text.isprintable():
+            if not isinstance(text := getattr(self, name), str) or _CONTROL.search(text):
                 raise BadValue(f"{name} must be one line of text, not {text!r:.40}")
         check_choice("evidence", self.evidence, tuple(EVIDENCE))
         check_range("k", self.k, 1, MAX_K)
