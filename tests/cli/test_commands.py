@@ -94,6 +94,8 @@ def test_a_unit_file_works_wherever_a_gpu_does(run):
     expected = sb.mma(A, B, unit=sb.unit("a100", "fp16").replace(block=2))
     run("matmul a.npy b.npy --gpu mine.toml --out-dtype fp32 -o d.npy")
     assert_same_bits(np.load("d.npy"), expected)
+    run("show mine.toml -o mine.toml", status=2)
+    assert "one of the inputs" in run.err
     assert "blocks of 2" in run("show mine.toml")
     assert run("compare a.npy b.npy --gpu a100,mine.toml --out-dtype fp32 --json")["gpus"][1]["differing"] > 0
     assert f"{bits(expected)[0, 0]:#010x}" in run("trace a.npy b.npy --gpu mine.toml")

@@ -41,10 +41,10 @@ def source(unit):
     return f'#define K_WORDS {k_words}\n#define D_WORDS {d_words}\n#define ISSUE "{issue}"\n{body}'
 
 
-def compile_cubin(unit, architecture="90a"):
+def compile_cubin(unit):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "one.cu").write_text(source(unit))
-        target = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
+        target = "-gencode=arch=compute_90a,code=sm_90a"
         subprocess.run(["nvcc", "-cubin", target, "one.cu"], cwd=folder, check=True)
         return Path(folder, "one.cubin").read_bytes()
 

@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from samebits.cli import options
 from samebits.cli.output import print_json, print_table
+from samebits.errors import BadFile
 from samebits.units import describe
-from samebits.units.catalog import architecture, architectures, inputs_name, unit, units_of
+from samebits.units.catalog import architecture, architectures, inputs_name, is_path, unit, units_of
 from samebits.units.storage import as_table
 from samebits.units.unit import EVIDENCE, Unit
 
@@ -48,6 +49,8 @@ def show(
     a, b = (first.a, b_dtype or first.b) if dtype is None else (dtype, b_dtype)
     u = unit(gpu, a, b_dtype=b, accumulator=accumulator, instruction=instruction, k=k)
     if output:
+        if is_path(gpu) and output.exists() and output.samefile(gpu):  # it may hold other units too
+            raise BadFile(f"cannot write {output}: it is one of the inputs")
         u.save(output)
     if as_json:
         print_json(as_table(u) | {"steps": describe.steps(u), "edges": describe.edges(u)})
