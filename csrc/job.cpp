@@ -28,7 +28,7 @@ Product oriented(Product p, int width) {
   std::swap(p.a_scales, p.b_scales);
   std::swap(p.unit.a, p.unit.b);
   for (Operand* x : {&p.a, &p.b, &p.d}) x->first = x->first.transposed();
-  for (auto* x : {&p.c, &p.bias, &p.a_scales, &p.b_scales})
+  for (auto* x : {&p.c, &p.bias, &p.a_factor, &p.b_factor, &p.a_scales, &p.b_scales})
     if (*x) (*x)->first = (*x)->first.transposed();
   return p;
 }
@@ -47,7 +47,7 @@ Limits limits(const Product& p, int width) {
 Tiling tile(const Product& p, int width, int threads) {
   const int64_t batch = batch_size(p);
   const Limits most = limits(p, width);
-  const int depth = int(round_up(std::clamp<int64_t>(p.k, 1, most.depth), p.unit.k));
+  const int depth = int(round_up(std::clamp<int64_t>(p.schedule.depth(), 1, most.depth), p.unit.k));
   if (p.m * p.n <= max_paired_outputs && batch >= 4 && !p.a_scales && !p.is_float64())
     return {true, 1, width, depth, 1, 1, divide_up(batch * p.m * p.n, width)};
 
@@ -65,6 +65,12 @@ Tiling tile(const Product& p, int width, int threads) {
 }
 
 }  // namespace
+
+int64_t Schedule::depth() const {
+  int64_t sum = 0;
+  for (const Action* at = actions; at < actions + count; ++at) sum += at->op == Op::chain ? at->argument : 0;
+  return sum;
+}
 
 Matrix Product::item(const Operand& x, int64_t index) const {
   Matrix matrix = x.first;

@@ -16,18 +16,32 @@ struct Operand {
   Format format;
 };
 
-// d = round(chain(c, a, b) + bias). Every operand has the whole batch's shape, and none is empty but K.
+// As in engines/schedule.py. With no `terms`, they ascend.
+struct Schedule {
+  const Action* actions;
+  int64_t count;
+  const int64_t* terms;
+  int height;
+
+  int64_t depth() const;
+};
+
+// d is what the schedule leaves, rounded. Every operand has the whole batch's shape, and none is empty but K.
 struct Product {
   Unit unit;
   std::vector<int> order;  // which product of an instruction each place takes; empty if ascending
   std::vector<int64_t> batch;
   int64_t m, n, k;
   Operand a, b, d;
-  std::optional<Operand> c, bias, a_scales, b_scales;
+  std::optional<Operand> c, bias, a_factor, b_factor, a_scales, b_scales;
+  Schedule schedule;
   bool saturate;
 
   bool is_float64() const { return unit.accumulator.fraction_bits == 52; }
   Matrix item(const Operand&, int64_t index) const;
+  const Operand& source(int64_t which) const {
+    return *(which == from_c ? c : which == from_bias ? bias : which == from_a_factor ? a_factor : b_factor);
+  }
 };
 
 // A task owns its outputs over the whole of K, so tasks share nothing and the bits cannot depend on

@@ -56,6 +56,12 @@ struct Kernels {
   // c += x, to nearest even in the format, which is float32 or fp16.
   void (*add)(const Format&, uint32_t nan, uint32_t* c, const uint32_t* x, int count);
 
+  // c *= x, to nearest even in float32.
+  void (*multiply)(uint32_t nan, uint32_t* c, const uint32_t* x, int count);
+
+  // c to the nearest even value of a 16-bit format.
+  void (*narrow)(const Format&, uint32_t nan, uint32_t* c, int count);
+
   // c = fma(a[k], b[k], c) for k ascending. a is rows by depth; b and c are `width` wide.
   void (*chain_float64)(double* c, int rows, int depth, const double* a, const double* b);
 };

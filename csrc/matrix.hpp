@@ -15,6 +15,7 @@ struct Matrix {
   Matrix from(int64_t row, int64_t column) const {
     return {data + row * row_stride + column * column_stride, row_stride, column_stride, item_size};
   }
+  Matrix every(int64_t rows) const { return {data, rows * row_stride, column_stride, item_size}; }
   Matrix transposed() const { return {data, column_stride, row_stride, item_size}; }
 };
 

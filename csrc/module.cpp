@@ -1,10 +1,14 @@
 // The Python binding. Arrays arrive as unsigned codes; the Python side has checked what they mean.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <tuple>
 
 #include "builds.hpp"
 #include "fp_state.hpp"
@@ -20,6 +24,9 @@ using Codes = nb::ndarray<nb::ro, nb::device::cpu>;
 using Numbers = std::vector<int64_t>;
 using Coded = std::pair<Codes, Numbers>;
 using Optional = std::optional<Coded>;
+using Extras = std::array<Optional, 6>;
+using Actions = nb::ndarray<const int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+using Terms = std::optional<nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>>;
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -45,47 +52,47 @@ Operand operand(const Coded& coded, const Product& p, int64_t rows, int64_t colu
   return result;
 }
 
-Product product(const Numbers& unit, const std::vector<int>& order, const Coded& a, const Coded& b, const Optional& c,
-                const Optional& bias, const Optional& a_scales, const Optional& b_scales, const Coded& d,
-                bool saturate) {
+Product product(const Numbers& unit, const std::vector<int>& order, const Coded& a, const Coded& b, const Coded& d,
+                const Extras& extras, const Schedule& schedule, bool saturate) {
   const size_t ndim = d.first.ndim();
   require(unit.size() == unit_fields, "not a unit");
   require(ndim >= 2 && a.first.ndim() == ndim && d.first.size() > 0, "the result must be matrices, and not empty");
   const int64_t* shape = d.first.shape_ptr();
-  Product p{read_unit(unit.data()),
-            order,
-            {shape, shape + ndim - 2},
-            shape[ndim - 2],
-            shape[ndim - 1],
-            a.first.shape_ptr()[ndim - 1],
-            {},
-            {},
-            {},
-            {},
-            {},
-            {},
-            {},
-            saturate};
+  Product p{};
+  p.unit = read_unit(unit.data()), p.order = order, p.schedule = schedule, p.saturate = saturate;
+  p.batch.assign(shape, shape + ndim - 2);
+  p.m = shape[ndim - 2], p.n = shape[ndim - 1], p.k = a.first.shape_ptr()[ndim - 1];
   p.a = operand(a, p, p.m, p.k);
   p.b = operand(b, p, p.k, p.n);
   p.d = operand(d, p, p.m, p.n);
-  if (c) p.c = operand(*c, p, p.m, p.n);
-  if (bias) p.bias = operand(*bias, p, p.m, p.n);
+  auto extra = extras.begin();
+  for (auto* x : {&p.c, &p.bias, &p.a_factor, &p.b_factor})
+    if (const Optional& given = *extra++) *x = operand(*given, p, p.m, p.n);
   if (const int block = p.unit.scale_block) {
-    p.a_scales = operand(a_scales.value(), p, p.m, (p.k + block - 1) / block);
-    p.b_scales = operand(b_scales.value(), p, (p.k + block - 1) / block, p.n);
+    p.a_scales = operand(extra[0].value(), p, p.m, (p.k + block - 1) / block);
+    p.b_scales = operand(extra[1].value(), p, (p.k + block - 1) / block, p.n);
   }
+  if (schedule.terms)
+    require(std::all_of(schedule.terms, schedule.terms + schedule.depth(), [&](int64_t k) { return k < p.k; }),
+            "the schedule is for another K");
   return p;
+}
+
+Schedule schedule(const Actions& actions, const Terms& terms, int height) {
+  const Schedule s{reinterpret_cast<const Action*>(actions.data()), int64_t(actions.shape(0)),
+                   terms ? terms->data() : nullptr, height};
+  require(!terms || int64_t(terms->size()) == s.depth(), "the actions do not take the terms");
+  return s;
 }
 
 // A job that keeps its arrays alive.
 struct BoundJob : Job {
-  BoundJob(const Numbers& unit, const std::vector<int>& order, Coded a, Coded b, Optional c, Optional bias,
-           Optional a_scales, Optional b_scales, Coded d, bool saturate, const std::string& build, int threads)
-      : Job(product(unit, order, a, b, c, bias, a_scales, b_scales, d, saturate), build_named(build),
+  BoundJob(const Numbers& unit, const std::vector<int>& order, Coded a, Coded b, Coded d, Extras extras,
+           Actions actions, Terms terms, int height, bool saturate, const std::string& build, int threads)
+      : Job(product(unit, order, a, b, d, extras, schedule(actions, terms, height), saturate), build_named(build),
             std::max(threads, 1)),
-        arrays{a, b, c, bias, a_scales, b_scales, d} {}
-  Optional arrays[7];
+        arrays(a, b, d, extras, actions, terms) {}
+  std::tuple<Coded, Coded, Coded, Extras, Actions, Terms> arrays;
 };
 
 template <class Word>
@@ -107,10 +114,10 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // daemon threads and caches may hold objects at exit
 
   nb::class_<BoundJob>(m, "Job")
-      .def(nb::init<const Numbers&, const std::vector<int>&, Coded, Coded, Optional, Optional, Optional, Optional,
-                    Coded, bool, const std::string&, int>(),
-           "unit"_a, "order"_a, "a"_a, "b"_a, "c"_a.none(), "bias"_a.none(), "a_scales"_a.none(), "b_scales"_a.none(),
-           "d"_a, "saturate"_a, "build"_a, "threads"_a)
+      .def(nb::init<const Numbers&, const std::vector<int>&, Coded, Coded, Coded, Extras, Actions, Terms, int, bool,
+                    const std::string&, int>(),
+           "unit"_a, "order"_a, "a"_a, "b"_a, "d"_a, "extras"_a, "actions"_a, "terms"_a.none(), "height"_a,
+           "saturate"_a, "build"_a, "threads"_a)
       .def_prop_ro("tasks", [](const BoundJob& job) { return job.tasks(); })
       .def(
           "work", [](BoundJob& job) { job.work(); }, nb::call_guard<nb::gil_scoped_release>())

@@ -3,11 +3,6 @@
 #include <utility>
 
 namespace samebits {
-namespace {
-
-constexpr Format float32 = {8, 23, 127, 0, Specials::ieee, 0x7f7fffff};
-
-}  // namespace
 
 Worker::Worker(const Product& product, int64_t batch, const Tiling& tiling, const Kernels& kernels,
                const std::atomic<bool>& cancelled)
@@ -18,12 +13,14 @@ Worker::Worker(const Product& product, int64_t batch, const Tiling& tiling, cons
       cancelled_(cancelled),
       width_(kernels.width),
       a_pitch_(int(round_up(tiling.depth, max_lanes)) | max_lanes),  // an odd count of cache lines
-      a_(tiling.pairs ? tiling.depth * width_ : tiling.rows * a_pitch_),
+      depth_(product.schedule.depth()),
+      level_(tiling.rows * tiling.columns),
+      a_(tiling.pairs ? tiling.depth * width_ : tiling.rows * a_pitch_ + max_lanes),  // a row's last vector may run on
       a_exponents_(tiling.rows * a_pitch_),
       b_(tiling.depth * width_),
       b_exponents_(tiling.depth * width_ / 4),
-      c_(tiling.rows * tiling.columns),
-      spare_(std::max(tiling.rows, product.unit.k) * width_),
+      c_(int64_t(product.schedule.height) * level_),
+      spare_(std::max(std::max(tile_rows, product.unit.k) * width_, tile_rows * a_pitch_)),
       a_scales_(product.a_scales ? tiling.rows * a_pitch_ : 0),
       b_scales_(product.b_scales ? tiling.depth * width_ : 0),
       scratch_((5 * product.unit.block + 1) * width_),
@@ -50,6 +47,41 @@ void Worker::prepare(const Format& format, uint32_t* values, int depth, int word
   }
 }
 
+// Cuts the scheduled terms from `first` on into runs, as many as a buffer holds, and says how many that is.
+int Worker::open_window(int64_t first) {
+  const int depth = part(depth_, first, tiling_.depth);
+  runs_.clear();
+  if (!p_.schedule.terms) {
+    const int given = part(p_.k, first, depth);
+    if (given) runs_.push_back({0, given, first, 1});
+    if (given < depth) runs_.push_back({given, depth - given, -1, 0});
+    return depth;
+  }
+  const int64_t* const ks = p_.schedule.terms + first;
+  for (int i = 0, end; i < depth; i = end) {
+    const auto alike = [&](int j) { return j < depth && (ks[j] < 0) == (ks[i] < 0); };
+    const int64_t stride = alike(i + 1) ? ks[i + 1] - ks[i] : 1;
+    for (end = i + 1; alike(end) && ks[end] - ks[end - 1] == stride;) ++end;
+    runs_.push_back({i, end - i, ks[i], stride});
+  }
+  return depth;
+}
+
+// The window of a few rows of A. The first run fills the rest of each row with zeros.
+void Worker::pack_a(Matrix a, int rows, uint32_t* out) {
+  for (const Run& run : runs_) {
+    if (run.k < 0) {
+      if (run.place == 0) std::fill_n(out, rows * a_pitch_, 0);
+      continue;
+    }
+    const Matrix from = a.from(0, run.k).transposed().every(run.stride).transposed();
+    const int pitch = run.place ? int(round_up(run.count, max_lanes)) : a_pitch_;
+    kernels_.pack(p_.a.format, from, rows, run.count, run.place ? spare_ : out, pitch);
+    if (run.place)
+      for (int i = 0; i < rows; ++i) std::copy_n(spare_ + i * pitch, run.count, out + i * a_pitch_ + run.place);
+  }
+}
+
 void Worker::advance(Tile tile) {
   const Unit& unit = p_.unit;
   const auto chain = tiling_.pairs ? kernels_.chain_pairs : kernels_.chain;
@@ -60,16 +92,56 @@ void Worker::advance(Tile tile) {
     std::fill_n(tile.c, tile.rows * width_, 0);
     chain(unit, tile);
     kernels_.add(unit.accumulator, unit.nan, c, tile.c, tile.rows * width_);
-    tile.b += unit.k * width_;
-    tile.b_exponents += unit.k * width_ / 4;
-    tile.a += tiling_.pairs ? unit.k * width_ : unit.k;
-    tile.a_exponents += unit.k;
+    skip(tile, unit.k);
   }
 }
 
-// From accumulators to the result's codes. The bias, if there is one, is in `spare_`.
+void Worker::skip(Tile& tile, int terms) const {
+  tile.b += terms * width_;
+  tile.b_exponents += terms * width_ / 4;
+  tile.a += tiling_.pairs ? terms * width_ : terms;
+  tile.a_exponents += terms;
+}
+
+// Takes a tile through the schedule until it needs terms past the window. `tile.c` is the stack's
+// bottom, and `load` fills a buffer with the tile's part of an operand.
+template <class Load> Worker::Cursor Worker::follow(Cursor at, Tile tile, Load load) {
+  uint32_t* const bottom = tile.c;
+  const int count = tile.rows * width_;
+  const uint32_t nan = p_.unit.nan;
+  const auto top = [&] { return bottom + int64_t(at.height - 1) * level_; };
+  const auto fetch = [&](int64_t source, uint32_t* room) {
+    if (source == from_stack) return bottom + int64_t(--at.height) * level_;
+    if (source == from_zero) std::fill_n(room, count, 0);
+    else load(p_.source(source), room);
+    return room;
+  };
+
+  for (int left = tile.depth; at.action < p_.schedule.count; ++at.action) {
+    const auto [op, argument] = p_.schedule.actions[at.action];
+    if (op == Op::chain) {
+      tile.c = top(), tile.depth = part(argument, at.taken, left);
+      if (tile.depth) advance(tile);
+      skip(tile, tile.depth);
+      left -= tile.depth, at.taken += tile.depth;
+      if (at.taken < argument) break;
+      at.taken = 0;
+    } else if (op == Op::push) {
+      ++at.height;
+      fetch(argument, top());
+    } else if (op == Op::round) {
+      kernels_.narrow(narrow_format(argument), nan, top(), count);
+    } else {
+      const uint32_t* const x = fetch(argument, spare_);
+      if (op == Op::add) kernels_.add(float32, nan, top(), x, count);
+      else kernels_.multiply(nan, top(), x, count);
+    }
+  }
+  return at;
+}
+
+// From accumulators to the result's codes.
 void Worker::finish(uint32_t* c, int count) const {
-  if (p_.bias) kernels_.add(float32, p_.unit.nan, c, spare_, count);
   if (p_.d.format.fraction_bits < 23) kernels_.encode32(p_.d.format, Rounding::nearest_even, p_.saturate, c, count);
 }
 
@@ -77,45 +149,47 @@ void Worker::run_panels(int64_t task) {
   const Patch patch(p_, tiling_, task);
   const int64_t index = patch.index, top = patch.top, left = patch.left;
   const int rows = patch.rows, columns = patch.columns, scale_block = std::max(p_.unit.scale_block, 1);
-  const auto pack_outputs = [&](const Operand& x, int j, uint32_t* out) {
-    pack(x, item(x, index).from(top, left + j), rows, part(columns, j, width_), out, rows, width_);
-  };
-
-  for (int j = 0; j < columns; j += width_) {
-    if (p_.c) pack_outputs(*p_.c, j, c_ + j * rows);
-    else std::fill_n(c_ + j * rows, rows * width_, 0);
-  }
-
   const Matrix a = item(p_.a, index), b = item(p_.b, index);
-  for (int64_t k = 0; k < p_.k; k += tiling_.depth) {
+
+  Cursor start, end;
+  for (int64_t k = 0; start.action < p_.schedule.count; k += tiling_.depth, start = end) {
     if (cancelled_) return;
-    const int given = part(p_.k, k, tiling_.depth), depth = int(round_up(given, p_.unit.k));
-    const int scales = int(divide_up(given, scale_block));
-    if (p_.a_scales)
+    const int depth = open_window(k), scales = int(divide_up(part(p_.k, k, depth), scale_block));
+    if (p_.a_scales && depth)
       pack(*p_.a_scales, item(*p_.a_scales, index).from(top, k / scale_block), rows, scales, a_scales_, rows, a_pitch_);
-    for (int i = 0; i < rows; i += tile_rows) {
+    for (int i = 0; i < rows && depth; i += tile_rows) {
       const int count = part(rows, i, tile_rows), at = i * a_pitch_;
-      pack(p_.a, a.from(top + i, k), count, given, a_ + at, count, a_pitch_);
+      pack_a(a.from(top + i, 0), count, a_ + at);
       for (int row = 0; row < count; ++row) prepare(p_.unit.a, a_ + at + row * a_pitch_, depth, 1);
       a_surveys_[i / tile_rows] = kernels_.survey_a(p_.unit, a_ + at, a_exponents_ + at, count * a_pitch_);
     }
     for (int j = 0; j < columns; j += width_) {
       const int across = part(columns, j, width_);
-      pack(p_.b, b.from(k, left + j), given, across, b_, depth, width_);
+      for (const Run& run : runs_) {
+        uint32_t* const out = b_ + run.place * width_;
+        if (run.k < 0) std::fill_n(out, run.count * width_, 0);
+        else kernels_.pack(p_.b.format, b.from(run.k, left + j).every(run.stride), run.count, across, out, width_);
+      }
       prepare(p_.unit.b, b_, depth, width_);
-      if (p_.b_scales)
+      if (p_.b_scales && depth)
         pack(*p_.b_scales, item(*p_.b_scales, index).from(k / scale_block, left + j), scales, across, b_scales_,
              depth / scale_block, width_);
       const Survey b_survey = kernels_.survey_b(p_.unit, b_, b_exponents_, depth, across);
-      for (int i = 0; i < rows; i += tile_rows)
-        advance({c_ + j * rows + i * width_, part(rows, i, tile_rows), across, depth, a_ + i * a_pitch_,
-                 a_exponents_ + i * a_pitch_, a_pitch_, b_, b_exponents_, a_surveys_[i / tile_rows], b_survey, scratch_,
-                 p_.a_scales ? a_scales_ + i * a_pitch_ : nullptr, b_scales_});
+      for (int i = 0; i < rows; i += tile_rows) {
+        const int down = part(rows, i, tile_rows);
+        const auto load = [&](const Operand& x, uint32_t* out) {
+          kernels_.pack(x.format, item(x, index).from(top + i, left + j), down, across, out, width_);
+        };
+        end = follow(start,
+                     {c_ + j * rows + i * width_, down, across, depth, a_ + i * a_pitch_, a_exponents_ + i * a_pitch_,
+                      a_pitch_, b_, b_exponents_, a_surveys_[i / tile_rows], b_survey, scratch_,
+                      p_.a_scales ? a_scales_ + i * a_pitch_ : nullptr, b_scales_},
+                     load);
+      }
     }
   }
 
   for (int j = 0; j < columns; j += width_) {
-    if (p_.bias) pack_outputs(*p_.bias, j, spare_);
     finish(c_ + j * rows, rows * width_);
     write_codes(item(p_.d, index).from(top, left + j), rows, part(columns, j, width_), c_ + j * rows, width_);
   }
@@ -136,26 +210,32 @@ void Worker::run_pairs(int64_t task) {
   }
 
   // `column` gives the values that one lane takes from its matrix, as the first column of a matrix.
-  const auto pack_lanes = [&](const Operand& x, auto column, int given, int depth, uint32_t* out) {
-    if (count < width_ || given < depth) std::fill_n(out, depth * width_, 0);
-    for (int lane = 0; lane < count; ++lane)
-      read_column(column(item(x, outputs[lane].index), outputs[lane]), given, out + lane, width_);
-    kernels_.decode(x.format, out, given * width_);
+  const auto pack_lanes = [&](const Operand& x, auto column, const Run& run, uint32_t* out) {
+    out += run.place * width_;
+    if (count < width_ || run.k < 0) std::fill_n(out, run.count * width_, 0);
+    if (run.k < 0) return;
+    for (int lane = 0; lane < count; ++lane) {
+      const Matrix line = column(item(x, outputs[lane].index), outputs[lane]);
+      read_column(line.from(run.k, 0).every(run.stride), run.count, out + lane, width_);
+    }
+    kernels_.decode(x.format, out, run.count * width_);
   };
   const auto own = [](Matrix m, Output at) { return m.from(at.row, at.column); };
+  const auto load = [&](const Operand& x, uint32_t* out) { pack_lanes(x, own, {0, 1, 0, 1}, out); };
 
-  if (p_.c) pack_lanes(*p_.c, own, 1, 1, c_);
-  else std::fill_n(&c_[0], width_, 0);
-  for (int64_t k = 0; k < p_.k; k += tiling_.depth) {
+  Cursor cursor;
+  for (int64_t k = 0; cursor.action < p_.schedule.count; k += tiling_.depth) {
     if (cancelled_) return;
-    const int given = part(p_.k, k, tiling_.depth), depth = int(round_up(given, p_.unit.k));
-    pack_lanes(p_.a, [k](Matrix m, Output at) { return m.from(at.row, k).transposed(); }, given, depth, a_);
-    pack_lanes(p_.b, [k](Matrix m, Output at) { return m.from(k, at.column); }, given, depth, b_);
+    const int depth = open_window(k);
+    for (const Run& run : runs_) {
+      pack_lanes(p_.a, [](Matrix m, Output at) { return m.from(at.row, 0).transposed(); }, run, a_);
+      pack_lanes(p_.b, [](Matrix m, Output at) { return m.from(0, at.column); }, run, b_);
+    }
     prepare(p_.unit.a, a_, depth, width_);
     prepare(p_.unit.b, b_, depth, width_);
-    advance({c_, 1, count, depth, a_, a_exponents_, 0, b_, b_exponents_, {}, {}, scratch_, nullptr, nullptr});
+    cursor = follow(
+        cursor, {c_, 1, count, depth, a_, a_exponents_, 0, b_, b_exponents_, {}, {}, scratch_, nullptr, nullptr}, load);
   }
-  if (p_.bias) pack_lanes(*p_.bias, own, 1, 1, spare_);
   finish(c_, width_);
   for (int lane = 0; lane < count; ++lane)
     write_codes(own(item(p_.d, outputs[lane].index), outputs[lane]), 1, 1, c_ + lane, 1);

@@ -34,12 +34,28 @@ class Worker {
   void run(int64_t task) { tiling_.pairs ? run_pairs(task) : run_panels(task); }
 
  private:
+  // Terms of a window whose k are evenly spaced, from `place` in the window on. A negative k is padding.
+  struct Run {
+    int place, count;
+    int64_t k, stride;
+  };
+
+  // How far through the schedule a task is.
+  struct Cursor {
+    int64_t action = 0, taken = 0;  // terms that a chain has had already
+    int height = 0;
+  };
+
   void run_panels(int64_t task);
   void run_pairs(int64_t task);
   Matrix item(const Operand& x, int64_t index) const { return p_.item(x, index); }
   void pack(const Operand&, Matrix, int rows, int columns, uint32_t* out, int padded_rows, int pitch) const;
   void prepare(const Format&, uint32_t* values, int depth, int words_each);
+  int open_window(int64_t first);
+  void pack_a(Matrix, int rows, uint32_t* out);
   void advance(Tile);
+  void skip(Tile&, int terms) const;
+  template <class Load> Cursor follow(Cursor, Tile, Load);
   void finish(uint32_t* c, int count) const;
 
   const Product& p_;
@@ -48,6 +64,9 @@ class Worker {
   const Kernels& kernels_;
   const std::atomic<bool>& cancelled_;
   const int width_, a_pitch_;
+  const int64_t depth_;
+  const int level_;  // words of `c_` for each level of the stack
+  std::vector<Run> runs_;
   Buffer<uint32_t> a_, a_exponents_, b_, b_exponents_, c_, spare_, a_scales_, b_scales_;
   Buffer<double> scratch_;
   std::vector<Survey> a_surveys_;

@@ -30,6 +30,20 @@ struct Format {
   int64_t max_code;  // of the largest finite value, without padding
 };
 
+constexpr Format float32 = {8, 23, 127, 0, Specials::ieee, 0x7f7fffff};
+
+// One action of a schedule; engines/schedule.py says what each does.
+enum class Op : int64_t { push, chain, add, multiply, round };
+enum Source { from_stack, from_zero, from_c, from_bias, from_a_factor, from_b_factor };
+struct Action {
+  Op op;
+  int64_t argument;
+};
+
+constexpr Format narrow_format(int64_t which) {
+  return which ? Format{8, 7, 127, 0, Specials::ieee, 0x7f7f} : Format{5, 10, 15, 0, Specials::ieee, 0x7bff};
+}
+
 enum class Kind { aligned, grouped, complement, fused, tree };
 
 // The kinds of units/arithmetic.py in one flat record; each reads the fields that it has there.

@@ -17,8 +17,12 @@ struct View {  // strides are in bytes
 };
 
 struct Problem {
-  int64_t m, n, k, depth, axes, shape[max_axes];  // depth is K padded to whole instructions
-  View a, b, c, bias, a_scales, b_scales, d;      // once packed, a and b are float32, with k down the rows
+  int64_t m, n, k, depth, axes, shape[max_axes];  // depth counts the terms with their padding
+  const Action* actions;                          // a plan's schedule, if HEIGHT is not zero
+  int64_t action_count;
+  const int64_t* terms;
+  View a, b;  // once packed, they are float32, with the terms down the rows
+  View c, bias, a_factor, b_factor, a_scales, b_scales, d;
 };
 
 namespace {
@@ -56,8 +60,9 @@ INLINE void pack(const Problem& p, const Format& stored, const Format& seen, boo
     const Matrix from(p, p.a, item);
 #pragma unroll
     for (int64_t place = first; place < first + pack_run; ++place) {
-      const int64_t k = place - place % u.k + order[place % u.k];
-      const uint32_t word = k < p.k ? load_word(stored, is_a ? from.at(line, k) : from.at(k, line)) : 0;
+      int64_t k = place - place % u.k + order[place % u.k];
+      if (p.terms) k = place < p.depth ? p.terms[k] : -1;
+      const uint32_t word = k >= 0 && k < p.k ? load_word(stored, is_a ? from.at(line, k) : from.at(k, line)) : 0;
       if (place < p.depth)
         ((uint32_t*)p.b.data)[(item * p.depth + place) * lines + line] =
             u.flush_inputs ? flush_operand(u, seen, word) : word;
@@ -108,10 +113,53 @@ INLINE double add(const Format& format, double x, double y) {
 __noinline__ void finish(const Problem& p, int64_t item, int64_t i, int64_t j, double c) {
   constexpr Unit u = the_unit();
   constexpr Format bias = format_of(BIAS_FIELDS), out = format_of(OUT_FIELDS);
-  constexpr Format wide =
-      word_size(u.accumulator) == 8 ? u.accumulator : Format{8, 23, 127, 0, Specials::ieee, 0x7f7fffff};
-  if (p.bias.data) c = add(wide, c, load_value(bias, Matrix(p, p.bias, item).at(i, j)));
+  constexpr Format wide = word_size(u.accumulator) == 8 ? u.accumulator : float32;
+  if (!HEIGHT && p.bias.data) c = add(wide, c, load_value(bias, Matrix(p, p.bias, item).at(i, j)));
   store_value(out, SATURATE, Matrix(p, p.d, item).at(i, j), c);
+}
+
+// One output's stack has its top apart, and the rest `pitch` floats from each other.
+struct Stack {
+  float* below;
+  int pitch, height;
+};
+
+// Any action but a chain.
+__noinline__ float act(const Problem& p, const Action action, int64_t item, int64_t i, int64_t j, float top,
+                       Stack stack) {
+  constexpr Unit u = the_unit();
+  constexpr Format bias = format_of(BIAS_FIELDS), single = float32;
+  const auto [op, source] = action;
+  if (op == Op::round) {
+    const Format f = narrow_format(source);
+    top = as<float>(decode(f, encode(f, Rounding::nearest_even, false, as<uint32_t>(top))));
+    return top != top ? as<float>(u.nan) : top;
+  }
+  float x = 0;
+  if (source == from_stack) x = top, top = stack.below[(stack.height - 1) * stack.pitch];
+  else if (source == from_bias) x = as<float>(load_word(bias, Matrix(p, p.bias, item).at(i, j)));
+  else if (source == from_c) x = as<float>(load_word(u.accumulator, Matrix(p, p.c, item).at(i, j)));
+  else if (source != from_zero)
+    x = as<float>(load_word(single, Matrix(p, source == from_a_factor ? p.a_factor : p.b_factor, item).at(i, j)));
+  if (op == Op::push) return stack.below[stack.height * stack.pitch] = top, x;
+  top = op == Op::add ? __fadd_rn(top, x) : __fmul_rn(top, x);
+  return top != top ? as<float>(u.nan) : top;
+}
+
+INLINE int growth(const Action x) {
+  if (x.op == Op::add || x.op == Op::multiply) return -(x.argument == from_stack);
+  return x.op == Op::push;
+}
+
+// Calls `chain` with each range of terms, and `other` with each other action and the stack's height.
+template <class Chain, class Other> INLINE void follow(const Problem& p, Chain chain, Other other) {
+  if constexpr (!HEIGHT) return chain(0, p.depth);
+  int height = 0;
+  for (int64_t at = 0, first = 0; at < p.action_count; ++at) {
+    const Action action = p.actions[at];
+    if (action.op == Op::chain) chain(first, first + action.argument), first += action.argument;
+    else other(action, height), height += growth(action);
+  }
 }
 
 }  // namespace
@@ -141,11 +189,18 @@ extern "C" __global__ void general(const __grid_constant__ Problem p) {
       const Matrix a_scales(p, p.a_scales, item), b_scales(p, p.b_scales, item);
       const Line row{a.at(0, i), a.row, a_scales.at(i, 0), a_scales.column};
       const Line column{b.at(0, j), b.row, b_scales.at(0, j), b_scales.row};
-      for (int64_t first = 0; first < p.depth; first += u.k) {
-        double sum = u.late ? 0 : c;
-        for (int k = 0; k < u.k; k += u.block) sum = next_block(row, column, first + k, p.k - 1, sum);
-        c = u.late ? add(u.accumulator, c, sum) : sum;
-      }
+      const auto chain = [&](int64_t first, int64_t end) {
+        for (; first < end; first += u.k) {
+          double sum = u.late ? 0 : c;
+          for (int k = 0; k < u.k; k += u.block) sum = next_block(row, column, first + k, p.k - 1, sum);
+          c = u.late ? add(u.accumulator, c, sum) : sum;
+        }
+      };
+      float below[HEIGHT + 1];
+      follow(p, chain, [&](const Action action, int height) {
+        const float top = c != c ? as<float>(u.nan) : float(c);
+        c = widen(as<uint32_t>(act(p, action, item, i, j, top, {below, 1, height})));
+      });
     }
     finish(p, item, i, j, c);
   }

@@ -43,7 +43,7 @@ INLINE double size_of(const Shared& from, int k, int place, int i) {
 // A thread's share of a chunk: `loads` neighbouring k of one line, and the one before them. Packed
 // operands have slack, so a chunk past the end may be read.
 struct Share {
-  INLINE Share(const Matrix& m, int64_t line) : pitch(m.row), next(m.at(first(), line)) {}
+  INLINE Share(const Matrix& m, int64_t k, int64_t line) : pitch(m.row), next(m.at(k + first(), line)) {}
 
   static INLINE int first() { return threadIdx.x / tile * loads; }
 
@@ -186,6 +186,19 @@ __noinline__ Outputs add_wild_block(Outputs x, const Problem& p, int64_t item, i
   return x;
 }
 
+// The additions between chains are too frequent to go through `act` one output at a time.
+INLINE void act_on_all(Outputs& x, const Problem& p, const Action action, int64_t item, int64_t top, int64_t left,
+                       Outputs* below, int height) {
+  if (action.op == Op::push && action.argument == from_zero) {
+    below[height] = x, x = {};
+  } else if (action.op == Op::add && action.argument == from_stack) {
+    EACH_OUTPUT x.c[n] = __fadd_rn(below[height - 1].c[n], x.c[n]);
+  } else {
+    EACH_OUTPUT x.c[n] = act(p, action, item, min(top + row_offset(i), p.m - 1), min(left + j, p.n - 1), x.c[n],
+                             {below->c + n, outputs, height});
+  }
+}
+
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Problem p) {
@@ -203,33 +216,40 @@ extern "C" __global__ void __launch_bounds__(threads, 2) tiled(const __grid_cons
   EACH_OUTPUT mine.c[n] =
       start(p, item, min(top + 4 * row + row_offset(i), p.m - 1), min(left + 4 * column + j, p.n - 1));
 
-  Share x(Matrix(p, p.a, item), min(top + threadIdx.x % tile, p.m - 1));
-  Share y(Matrix(p, p.b, item), min(left + threadIdx.x % tile, p.n - 1));
-  constexpr bool fetch_early = chunk == 16;  // a longer chunk still needs its values half way through
-  if (fetch_early) x.fetch(), y.fetch();
+  const auto chain = [&](int64_t first, int64_t end) {
+    Share x(Matrix(p, p.a, item), first, min(top + threadIdx.x % tile, p.m - 1));
+    Share y(Matrix(p, p.b, item), first, min(left + threadIdx.x % tile, p.n - 1));
+    constexpr bool fetch_early = chunk == 16;  // a longer chunk still needs its values half way through
+    if (fetch_early) x.fetch(), y.fetch();
 
-  // The inner loop makes no call, so that its registers need not be saved.
-  for (int64_t remaining = p.depth; remaining > 0; remaining -= chunk) {
-    for (; remaining > 0; remaining -= chunk) {
-      if (!fetch_early) x.fetch(), y.fetch();
-      __syncthreads();
-      y.put_values(0, sb);
-      bool wild = y.put_exponents(u.b, 0, sb);
-      x.put_values(0, sa), wild |= x.put_exponents(u.a, exponent_code(0), sa);
-      if (fetch_early) x.fetch(), y.fetch();
-      if (__syncthreads_or(wild)) break;
+    // The inner loop makes no call, so that its registers need not be saved.
+    for (int64_t remaining = end - first; remaining > 0; remaining -= chunk) {
+      for (; remaining > 0; remaining -= chunk) {
+        if (!fetch_early) x.fetch(), y.fetch();
+        __syncthreads();
+        y.put_values(0, sb);
+        bool wild = y.put_exponents(u.b, 0, sb);
+        x.put_values(0, sa), wild |= x.put_exponents(u.a, exponent_code(0), sa);
+        if (fetch_early) x.fetch(), y.fetch();
+        if (__syncthreads_or(wild)) break;
 #pragma unroll 1
-      for (int from = 0; from < chunk && (from == 0 || from < remaining); from += block)
-        add_block(mine.c, from, x, y, sa, sb, row, column);
+        for (int from = 0; from < chunk && (from == 0 || from < remaining); from += block)
+          add_block(mine.c, from, x, y, sa, sb, row, column);
+      }
+      for (int from = 0; from < chunk && from < remaining; from += block)
+        mine = add_wild_block(mine, p, item, top + 4 * row, left + 4 * column, end - remaining + from);
     }
-    for (int from = 0; from < chunk && from < remaining; from += block)
-      mine = add_wild_block(mine, p, item, top + 4 * row, left + 4 * column, p.depth - remaining + from);
-  }
+    EACH_OUTPUT mine.c[n] = __fadd_rn(mine.c[n], 0);  // a block never gives -0
+  };
+  Outputs below[HEIGHT + 1];
+  follow(p, chain, [&](const Action action, int height) {
+    act_on_all(mine, p, action, item, top + 4 * row, left + 4 * column, below, height);
+  });
 
   EACH_OUTPUT {
     const float c = mine.c[n];
     const int64_t at_row = top + 4 * row + row_offset(i), at_column = left + 4 * column + j;
-    if (at_row < p.m && at_column < p.n) finish(p, item, at_row, at_column, c != c ? from_word(u.nan) : c + 0.0);
+    if (at_row < p.m && at_column < p.n) finish(p, item, at_row, at_column, c != c ? from_word(u.nan) : c);
   }
 }
 

@@ -31,8 +31,20 @@ void chain_pairs(const Unit& unit, const Tile& tile) { chain_general(unit, tile,
 }  // namespace
 
 extern const Kernels SAMEBITS_BUILD = {
-    NAME(SAMEBITS_BUILD), width,    pack,     decode_words, encode_words<Words>, encode_words<LongWords>,
-    flush_words,          survey_a, survey_b, chain,        chain_pairs,         add,
+    NAME(SAMEBITS_BUILD),
+    width,
+    pack,
+    decode_words,
+    encode_words<Words>,
+    encode_words<LongWords>,
+    flush_words,
+    survey_a,
+    survey_b,
+    chain,
+    chain_pairs,
+    add,
+    multiply,
+    narrow,
     chain_float64,
 };
 

@@ -1,4 +1,4 @@
-// Rounding of float32 lanes to fewer bits, and the plain addition that follows a chain.
+// Rounding of float32 lanes to fewer bits, and the plain arithmetic between chains.
 #pragma once
 
 #include "../fp_state.hpp"
@@ -53,6 +53,22 @@ void add(const Format& format, uint32_t nan, uint32_t* c, const uint32_t* x, int
   for (int i = 0; i < count; i += lanes) {
     const Floats sum = load<Floats>(c + i) + load<Floats>(x + i);
     store(c + i, is_nan(Ints(sum)) ? splat(int32_t(nan)) : Ints(narrow ? round.to_nearest(sum) : sum));
+  }
+}
+
+void multiply(uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
+  const FpState state;
+  for (int i = 0; i < count; i += lanes) {
+    const Ints product = Ints(load<Floats>(c + i) * load<Floats>(x + i));
+    store(c + i, is_nan(product) ? splat(int32_t(nan)) : product);
+  }
+}
+
+void narrow(const Format& format, uint32_t nan, uint32_t* c, int count) {
+  const Format f = format;
+  for (int i = 0; i < count; i += lanes) {
+    const Ints x = Ints(decode(f, encode(f, Rounding::nearest_even, false, load<Words>(c + i))));
+    store(c + i, is_nan(x) ? splat(int32_t(nan)) : x);
   }
 }
 

@@ -1,26 +1,55 @@
 """A GPU's matrix product, bit for bit, on any machine."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from samebits import compat
+from samebits.capture.session import capture_plans
 from samebits.errors import SamebitsError
+from samebits.explaining.explain import explain
+from samebits.explaining.report import Explanation
 from samebits.formats.casting import cast
 from samebits.formats.scaling import quantize
 from samebits.gemm.multiword import multiword_matmul
 from samebits.gemm.products import matmul, mma
 from samebits.gemm.tracing import Trace, trace
+from samebits.plans.call import Call
+from samebits.plans.library import plan_for
+from samebits.plans.plan import Plan, Split
+from samebits.plans.store import Plans
 from samebits.units.catalog import unit
 from samebits.units.unit import Unit
 
+if TYPE_CHECKING:
+    from samebits import testing as testing
+    from samebits import torch as torch
+
 __version__ = "0.1.0"
 __all__ = [
+    "Call",
+    "Explanation",
+    "Plan",
+    "Plans",
     "SamebitsError",
+    "Split",
     "Trace",
     "Unit",
+    "capture_plans",
     "cast",
     "compat",
+    "explain",
     "matmul",
     "mma",
     "multiword_matmul",
+    "plan_for",
     "quantize",
     "trace",
     "unit",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`sb.testing` and `sb.torch` load when they are first used."""
+    if name in ("testing", "torch"):
+        return importlib.import_module(f"samebits.{name}")
+    raise AttributeError(f"module 'samebits' has no attribute {name!r}")

@@ -36,12 +36,15 @@ static Operand operand(std::vector<char>& bytes) {
 int main(int, char** arguments) {
   const Kernels& kernels = build_named(arguments[1]);
   for (;;) {
-    std::vector<char> a, b, d, c, bias, a_scales, b_scales;
+    std::vector<char> a, b, d, c, bias, a_factor, b_factor, a_scales, b_scales;
     const auto optional = [](std::vector<char>& bytes) {
       return small() ? std::optional(operand(bytes)) : std::nullopt;
     };
     const Unit unit = read_unit(numbers(unit_fields).data());
     const std::vector<int64_t> order = numbers(number());
+    const std::vector<int64_t> actions = numbers(number()), terms = numbers(number());
+    const Schedule schedule{reinterpret_cast<const Action*>(actions.data()), int64_t(actions.size() / 2),
+                            terms.empty() ? nullptr : terms.data(), small()};
     Job job({unit,
              {order.begin(), order.end()},
              {number()},
@@ -53,8 +56,11 @@ int main(int, char** arguments) {
              operand(d),
              optional(c),
              optional(bias),
+             optional(a_factor),
+             optional(b_factor),
              optional(a_scales),
              optional(b_scales),
+             schedule,
              small() != 0},
             kernels, 2);
     std::thread helper([&] { job.work(); });

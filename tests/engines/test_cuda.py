@@ -23,6 +23,7 @@ from tests.helpers import (
     random_unit,
     seeded,
 )
+from tests.plans.random_plans import random_case
 
 
 @pytest.fixture
@@ -44,6 +45,12 @@ def test_every_kind_compiles(cache, unit):
     source = cuda.product_source(unit, E4M3, BF16, True)
     for architecture in ("sm_90", "sm_75") if cuda.is_tiled(unit) else ("sm_90",):
         assert nvrtc.cubin(source, cuda.headers(), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("gpu_name", ["h100", "mi300x"])
+def test_the_kernels_for_plans_compile(cache, gpu_name):
+    source = cuda.product_source(sb.unit(gpu_name, "bf16"), BF16, BF16, False, height=4)
+    assert nvrtc.cubin(source, cuda.headers(), "sm_90").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("unit", cuda_recording.UNITS, ids=label)
@@ -154,3 +161,14 @@ def test_tensors_stay_on_the_device_and_use_the_current_stream(gpu, torch):
     assert torch.equal(d, sb.matmul(a, b, gpu="v100", dtype="fp16", engine="cpu"))
     with ThreadPoolExecutor(1) as pool:
         assert torch.equal(d, pool.submit(sb.matmul, a, b, gpu="v100", dtype="fp16").result())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(40))
+def test_plans_equal_the_cpu_engine(gpu, seed):
+    for kind in (KINDS[seed % len(KINDS)], "inf and nan"):
+        a, b, how = random_case(seed, kind, 70, 90, 333, (2,))
+        expected = sb.matmul(a, b, threads=1, **how)
+        assert_same_bits(to_numpy(sb.matmul(gpu(a), gpu(b), **how), "d"), expected, how["plan"])
+        few = {name: x[..., :1, :] if np.ndim(x) else x for name, x in how.items()}
+        assert_same_bits(sb.matmul(a[:, :1], b, engine="cuda", **few), expected[:, :1], how["plan"])

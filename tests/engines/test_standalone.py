@@ -37,11 +37,13 @@ def operand_bytes(x):
 
 def product_bytes(p):
     order = p.unit.full_order if p.unit.order else []
+    actions, terms = p.schedule.actions.ravel(), [] if p.schedule.terms is None else p.schedule.terms
     return b"".join(
         [
-            numbers(*unit_fields(p.unit), len(order), *order, *(1, *p.d.words.shape)[-3:], p.a.words.shape[-1]),
+            numbers(*unit_fields(p.unit), len(order), *order, len(actions), *actions, len(terms), *terms),
+            numbers(p.schedule.height, *(1, *p.d.words.shape)[-3:], p.a.words.shape[-1]),
             *map(operand_bytes, (p.a, p.b, p.d)),
-            *(numbers(1) + operand_bytes(x) if x else numbers(0) for x in (p.c, p.bias, p.a_scales, p.b_scales)),
+            *(numbers(1) + operand_bytes(x) if x else numbers(0) for x in p.extras),
             numbers(p.saturates),
         ]
     )

@@ -10,19 +10,23 @@ from typing import Annotated, NoReturn
 import typer
 
 from samebits import __version__
-from samebits.cli import catalog, products, studies
+from samebits.cli import catalog, explaining, plans, products, studies
 from samebits.cli.output import remark, take_notes
 from samebits.errors import SamebitsError
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (products.matmul, products.compare, products.trace, catalog.units, catalog.show):
+for command in (products.matmul, products.compare, products.trace, explaining.explain, catalog.units, catalog.show):
     app.command()(command)
 study = typer.Typer(help="Experiments on rounding error.")
 for experiment in (studies.multiword, studies.error):
     study.command()(experiment)
 app.add_typer(study, name="study")
+planning = typer.Typer(help="How PyTorch's kernels order their sums.")
+for action in (plans.show, plans.capture):
+    planning.command()(action)
+app.add_typer(planning, name="plans")
 
 
 def _print_version(asked: bool) -> None:

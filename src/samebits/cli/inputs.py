@@ -1,9 +1,18 @@
-"""The matrices that commands are given."""
+"""The matrices and plans that commands are given."""
+
+import math
+
+import numpy as np
 
 from samebits.cli.output import note
+from samebits.errors import BadFile
 from samebits.files.matrices import locate, read_matrix
 from samebits.formats.arrays import Array
 from samebits.formats.format import Format, as_format
+from samebits.plans.call import Call, Operation
+from samebits.plans.library import library_plan
+from samebits.plans.plan import Plan
+from samebits.plans.store import read_plans
 
 
 def operands(a: str, b: str, dtype: str | None, transpose_b: bool) -> tuple[Array, Array]:
@@ -23,3 +32,23 @@ def bias(spec: str, hint: Format, shape: tuple[int, ...]) -> Array:
         return values
     note(f"{spec}: its {len(values)} values are taken as one for each column of the result")
     return values.ravel()
+
+
+def call(a: Array, b: Array, dtype: Format, out_dtype: str | None, bias: bool, transposed_b: bool) -> Call:
+    """What PyTorch makes of a @ b. Against one matrix b, a batch is one tall matrix."""
+    op: Operation = "scaled_mm" if dtype.word.itemsize == 1 else "linear" if transposed_b else "mm"
+    *batch, m, k = (1, *a.shape)
+    count, n = math.prod(np.broadcast_shapes(tuple(batch), b.shape[:-2])), b.shape[-1] if b.ndim > 1 else 1
+    m, count = (m * count, 1) if b.ndim <= 2 else (m, count)
+    return Call(op, max(m, 1), max(n, 1), max(k, 1), dtype, bias=bias, out_dtype=out_dtype, batch=max(count, 1))
+
+
+def plan(spec: str, call: Call, gpu: str) -> Plan:
+    if spec == "pytorch":
+        return library_plan(call, gpu)
+    found = read_plans(spec)
+    if isinstance(found, Plan):
+        return found
+    if call not in found:
+        raise BadFile(f"{spec}: none of its {len(found):,} calls is {call}; --transpose-b makes a call linear")
+    return found[call]

@@ -4,9 +4,14 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from rich.console import Console
 from rich.text import Text
+
+from samebits.plans.plan import Plan
+
+T = TypeVar("T")
 
 
 def remark(message: str) -> None:
@@ -35,6 +40,10 @@ def figure(error: float | None) -> str:
     return "undefined" if error is None else f"{error:.2e}"
 
 
+def known(plan: Plan) -> str:
+    return ", ".join(filter(None, (plan.evidence, plan.library)))
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
@@ -57,3 +66,10 @@ def progress(doing: str) -> Iterator[None]:
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as shown:
         shown.add_task(printable(doing), total=None)
         yield
+
+
+def counted(doing: str, items: Iterable[T], total: int) -> Iterable[T]:
+    """The items, with a progress bar on a terminal."""
+    from rich.progress import track
+
+    return track(items, doing, total, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

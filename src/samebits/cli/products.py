@@ -1,6 +1,7 @@
 """Commands that multiply the matrices in two files."""
 
 import dataclasses
+import json
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,15 +11,15 @@ from typer import Option
 
 import samebits as sb
 from samebits.cli import inputs, options
-from samebits.cli.output import figure, note, print_json, print_table, printable, progress
+from samebits.cli.output import figure, known, note, print_json, print_table, printable, progress
 from samebits.errors import BadFile, BadValue
 from samebits.files.matrices import check_destination, locate, write_matrix
 from samebits.formats.arrays import Array
-from samebits.formats.format import as_format
+from samebits.formats.format import FP32, as_format
 from samebits.formats.scaling import held, quantized
 from samebits.gemm import comparing
 from samebits.gemm.exact import exact_product
-from samebits.gemm.products import unit_for
+from samebits.gemm.products import planned_unit, unit_for
 from samebits.gemm.shapes import result_shape
 from samebits.units.storage import as_table
 
@@ -32,8 +33,12 @@ def matmul(
     ] = None,
     dtype: options.Dtype = None,
     out_dtype: options.OutDtype = None,
-    bias: Annotated[str | None, Option(metavar="FILE", help="Added in fp32 before the result is rounded.")] = None,
+    bias: options.Bias = None,
     transpose_b: options.TransposeB = False,
+    plan: Annotated[
+        str | None,
+        Option(help="pytorch for the plan that PyTorch follows, or a plan file. By default, one ascending chain."),
+    ] = None,
     accumulator: options.Accumulator = "fp32",
     instruction: options.Instruction = None,
     k: options.K = None,
@@ -41,25 +46,35 @@ def matmul(
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compute A @ B with a GPU's bits, as one ascending chain of its matrix instructions."""
+    """Compute A @ B with a GPU's bits, as one ascending chain of its matrix instructions or by a plan."""
     x, y = inputs.operands(a, b, dtype, transpose_b)
-    unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
-    shape = result_shape(x.shape, y.shape)
+    fp32 = plan and dtype and as_format(dtype) == FP32
+    unit = None if fp32 else unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
+    shape, chosen = result_shape(x.shape, y.shape), None
+    if plan is not None:
+        if (as_format(accumulator), instruction, k) != (FP32, None, None):
+            raise BadValue("a plan chooses the instruction itself, so leave out --accumulator, --instruction and --k")
+        call = inputs.call(x, y, unit.a if unit else FP32, out_dtype, bias is not None, transpose_b)
+        chosen = inputs.plan(plan, call, gpu)
+    if chosen or not unit:
+        unit = planned_unit(x, y, gpu, dtype, chosen or sb.Plan())
     if output:
         check_destination(output, len(shape))
-        if output.exists() and any(output.samefile(locate(spec)[0]) for spec in (a, b, bias) if spec):
+        if output.exists() and any(
+            output.samefile(locate(spec)[0]) for spec in (a, b, bias, plan != "pytorch" and plan) if spec
+        ):
             raise BadFile(f"cannot write {output}: it is one of the inputs")
     added = None if bias is None else inputs.bias(bias, unit.a, shape)
     with progress(f"multiplying as {gpu}"):
-        d = np.asarray(
-            sb.matmul(x, y, gpu=unit, bias=added, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads)
-        )
+        how: dict[str, Any] = {"dtype": dtype, "out_dtype": out_dtype, "engine": engine, "threads": threads}
+        d = np.asarray(sb.matmul(x, y, gpu=gpu if chosen else unit, bias=added, plan=chosen, **how))
     if output:
         write_matrix(output, d, note)
 
     name, digest = as_format(d.dtype).name, comparing.sha256(d)
     if as_json:
         where = {"output": str(output)} if output else {"values": _json_values(sb.cast(d, "fp64").tolist())}
+        where |= {"plan": json.loads(chosen.to_json())} if chosen else {}
         print_json({"gpu": gpu, "unit": as_table(unit), "shape": d.shape, "dtype": name, "sha256": digest, **where})
         return
     if not output:
@@ -70,6 +85,8 @@ def matmul(
         )
     print(printable(f"{output or 'result'}: {' x '.join(map(str, d.shape)) or 'one'} {name}, sha256 {digest}"))
     print(f"unit: {unit.name} ({unit.evidence})")
+    if chosen:
+        print(printable(f"plan: {chosen} ({known(chosen)})"))
 
 
 def compare(

@@ -21,10 +21,10 @@ def run(build: str, product: Product, threads: int) -> None:
     elements = p.a.words.size + p.b.words.size + p.d.words.size
     work = p.d.words.size * p.a.words.shape[-1] + _WORK_PER_ELEMENT * elements
     threads = max(1, min(threads, work // _WORK_PER_THREAD))
-    c, bias, a_scales, b_scales = (_native(x) if x else None for x in (p.c, p.bias, p.a_scales, p.b_scales))
-    order = p.unit.full_order if p.unit.order else []
+    unit, order = unit_fields(p.unit), p.unit.full_order if p.unit.order else []
     a, b, d = map(_native, (p.a, p.b, p.d))
-    job = core.Job(unit_fields(p.unit), order, a, b, c, bias, a_scales, b_scales, d, p.saturates, build, threads)
+    extras, s = [_native(x) if x else None for x in p.extras], p.schedule
+    job = core.Job(unit, order, a, b, d, extras, s.actions, s.terms, s.height, p.saturates, build, threads)
     if threads == 1 and work <= _BRIEF_WORK:
         job.work()
     else:

@@ -41,14 +41,18 @@ _ABSENT = View(0, (0, 0))
 def run(product: Product, threads: int) -> None:
     p, d = product, product.d.words
     *batch, m, n = d.shape
-    k = p.a.words.shape[-1]
-    depth = k + -k % p.unit.k
-    source = product_source(p.unit, p.d.format, p.bias.format if p.bias else FP32, p.saturates)
+    k, depth = p.a.words.shape[-1], p.schedule.depth
+    height = max(4, 1 << (p.plan.height - 1).bit_length()) if p.plan else 0  # few heights, so few compilations
+    source = product_source(p.unit, p.d.format, p.bias.format if p.bias else FP32, p.saturates, height)
     with cuda.queue(d.device if is_tensor(d) else None) as queue:
+        plan = [0, 0, 0]
+        if p.plan:
+            actions, terms = (0 if x is None else queue.send(x) for x in (p.plan.actions, p.plan.terms))
+            plan = [actions, len(p.plan.actions), terms]
 
         def launch(kernel: str, blocks: int, shape: Iterable[int], *views: View) -> None:
-            views += (_ABSENT,) * (7 - len(views))
-            sizes = [m, n, k, depth, len(batch), *_padded(shape)]
+            views += (_ABSENT,) * (9 - len(views))
+            sizes = [m, n, k, depth, len(batch), *_padded(shape), *plan]
             argument = [*sizes, *(field for view in views for field in view.fields())]
             queue.launch(
                 source,
@@ -68,7 +72,7 @@ def run(product: Product, threads: int) -> None:
             launch(kernel, -(-count // (16 * _THREADS)), shape, view, out)
             return out
 
-        a, b, *rest = (_view(x, queue) for x in (p.a, p.b, p.c, p.bias, p.a_scales, p.b_scales))
+        a, b, *rest = (_view(x, queue) for x in (p.a, p.b, *p.extras))
         if p.unit.accumulator != FP64:
             a, b = packed(a, "pack_a", m), packed(b, "pack_b", n)
         out = View(d.data_ptr() if is_tensor(d) else queue.allocate(d.nbytes), byte_strides(d))
@@ -100,10 +104,15 @@ def is_tiled(unit: Unit) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def product_source(unit: Unit, out: Format, bias: Format, saturate: bool) -> str:
+def product_source(unit: Unit, out: Format, bias: Format, saturate: bool, height: int = 0) -> str:
     formats = {"A": unit.a, "B": unit.b, "BIAS": bias, "OUT": out}
     macros = {f"{name}_FIELDS": format_fields(each) for name, each in formats.items()}
-    macros |= {"UNIT_FIELDS": unit_fields(unit), "ORDER": tuple(unit.full_order), "SATURATE": (saturate,)}
+    macros |= {
+        "UNIT_FIELDS": unit_fields(unit),
+        "ORDER": tuple(unit.full_order),
+        "SATURATE": (saturate,),
+        "HEIGHT": (height,),
+    }
     return _source(macros, "tiled.cuh" if is_tiled(unit) else "general.cuh")
 
 
@@ -134,4 +143,4 @@ def _view(x: Coded | None, queue: cuda.Queue) -> View:
     if is_tensor(words):
         return View(words.data_ptr(), byte_strides(words))
     distinct = np.ascontiguousarray(words[tuple(slice(None) if stride else slice(1) for stride in words.strides)])
-    return View(queue.upload(distinct.ctypes.data, distinct.nbytes), np.broadcast_to(distinct, words.shape).strides)
+    return View(queue.send(distinct), np.broadcast_to(distinct, words.shape).strides)

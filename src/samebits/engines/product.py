@@ -1,8 +1,10 @@
 """What an engine is asked to compute."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from samebits.engines.schedule import Op, Schedule, Source, scheduled
 from samebits.formats.format import FP32, FP64, Format
 from samebits.units.unit import Unit
 
@@ -18,7 +20,8 @@ class Coded:
 @dataclass(frozen=True)
 class Product:
     """d = c + a @ b as one ascending chain of the unit's instructions, then + bias in `bias_format`, then
-    rounded to d's format; both to nearest even.
+    rounded to d's format; both to nearest even. A `plan` takes the place of all but the last rounding;
+    there is none for fp64 or block-scaled units.
 
     All share one batch shape, with strides of zero where they are broadcast. a is (..., M, K), b is
     (..., K, N), their scales have one entry for each block of K, and the rest are (..., M, N). Only K may be zero.
@@ -32,11 +35,29 @@ class Product:
     bias: Coded | None = None
     a_scales: Coded | None = None
     b_scales: Coded | None = None
+    a_factor: Coded | None = None
+    b_factor: Coded | None = None
+    plan: Schedule | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        k = self.a.words.shape[-1]
+        return self.plan or _one_chain(k + -k % self.unit.k, bool(self.c), bool(self.bias))
+
+    @property
+    def extras(self) -> tuple[Coded | None, ...]:
+        """The Sources from C on, and then the block scales."""
+        return self.c, self.bias, self.a_factor, self.b_factor, self.a_scales, self.b_scales
 
     @property
     def saturates(self) -> bool:
         """An 8-bit result stops at its largest finite value, as cuBLAS's does."""
         return self.d.format.word.itemsize == 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_chain(depth: int, c: bool, bias: bool) -> Schedule:
+    return scheduled([(Op.PUSH, Source.C if c else Source.ZERO), (Op.CHAIN, depth), *[(Op.ADD, Source.BIAS)] * bias])
 
 
 def bias_format(unit: Unit) -> Format:

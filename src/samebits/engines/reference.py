@@ -1,11 +1,15 @@
 """The reference arithmetic as an engine."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
-from samebits.engines.product import Coded, Product, bias_format
+from samebits.engines.product import Product, bias_format
+from samebits.engines.schedule import NARROW_FORMATS, PADDING, Op, Source
 from samebits.formats.format import FP32
-from samebits.reference.dot import dot, operands
-from samebits.reference.numbers import ZERO, Number, decode, encode, round_into, total
+from samebits.reference.dot import Operand, dot, operands
+from samebits.reference.numbers import ZERO, Number, decode, encode, multiply, round_into, total
 
 
 def run(product: Product, threads: int) -> None:
@@ -18,13 +22,34 @@ def run(product: Product, threads: int) -> None:
         for i, words in enumerate(p.a.words[item]):
             row = operands(words.tolist(), p.a_scales.words[item][i].tolist() if p.a_scales else (), unit.a, unit)
             for j, column in enumerate(columns):
-                at = (*item, i, j)
-                x = dot(row, column, _number(p.c, at) if p.c else ZERO, unit)
-                if p.bias:
-                    x = round_into(total([x, _number(p.bias, at)]), bias_format(unit), "nearest_even")
-                    x = decode(unit.edges.nan, FP32) if x.kind == "nan" else x
-                d.words[at] = encode(round_into(x, d.format, "nearest_even"), d.format, p.saturates)
+                x = _output(p, row, column, (*item, i, j))
+                d.words[*item, i, j] = encode(round_into(x, d.format, "nearest_even"), d.format, p.saturates)
 
 
-def _number(x: Coded, at: tuple[int, ...]) -> Number:
-    return decode(int(x.words[at]), x.format)
+def _output(p: Product, row: Sequence[Operand], column: Sequence[Operand], at: tuple[int, ...]) -> Number:
+    schedule, stack = p.schedule, list[Number]()
+    terms = iter(range(len(row)) if schedule.terms is None else schedule.terms.tolist())
+
+    def value(source: int) -> Number:
+        if source == Source.POP:
+            return stack.pop()
+        x = None if source == Source.ZERO else p.extras[source - Source.C]
+        return decode(int(x.words[at]), x.format) if x else ZERO
+
+    for op, argument in schedule.actions.tolist():
+        if op == Op.PUSH:
+            stack.append(value(argument))
+        elif op == Op.CHAIN:
+            ks = list(itertools.islice(terms, argument))
+            a, b = ([Operand(ZERO, 0) if k == PADDING else line[k] for k in ks] for line in (row, column))
+            stack.append(dot(a, b, stack.pop(), p.unit))
+        else:
+            if op == Op.ROUND:
+                x = stack.pop()
+            elif op == Op.ADD:
+                x = total([value(argument), stack.pop()])
+            else:
+                x = multiply(value(argument), stack.pop())
+            x = round_into(x, NARROW_FORMATS[argument] if op == Op.ROUND else bias_format(p.unit), "nearest_even")
+            stack.append(decode(p.unit.edges.nan, FP32) if x.kind == "nan" else x)
+    return stack.pop()

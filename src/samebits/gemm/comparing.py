@@ -38,13 +38,12 @@ def compare(result: Array, other: Array, exact: Array) -> Comparison:
     error, size = norm(errors), norm(exact[finite])
     differing = result.view(format.word) != other.view(format.word)
     numbers = differing & ~np.isnan(values) & ~np.isnan(round_to(other, FP64))
-    ranks = _rank(result[numbers], format), _rank(other[numbers], format)
     return Comparison(
         max_error=float(np.abs(errors).max(initial=0)),
         relative_error=error / size if size else None if error else 0.0,
         not_finite=int(np.count_nonzero(~np.isfinite(values))),
         differing=int(np.count_nonzero(differing)),
-        max_ulps=int((np.maximum(*ranks) - np.minimum(*ranks)).max(initial=0)),
+        max_ulps=int(ulps(result[numbers], other[numbers], format).max(initial=0)),
         sha256=sha256(result),
     )
 
@@ -58,6 +57,12 @@ def norm(x: Array) -> float:
 def sha256(x: Array) -> str:
     """Of the array's bytes, row-major and little-endian."""
     return hashlib.sha256(np.ascontiguousarray(x.view(f"u{x.itemsize}"), f"<u{x.itemsize}").ravel().data).hexdigest()
+
+
+def ulps(x: Array, y: Array, format: Format) -> Array:
+    """The steps of the format between each two numbers."""
+    ranks = _rank(x, format), _rank(y, format)
+    return np.asarray(np.maximum(*ranks) - np.minimum(*ranks))
 
 
 def _rank(x: Array, format: Format) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from samebits.errors import BadType, BadValue
 from samebits.formats.arrays import check_dense, is_literal, is_tensor, like
 from samebits.formats.casting import exactly, round_to, to_numbers
-from samebits.formats.format import Format, format_of, type_name
+from samebits.formats.format import Format, Rounding, format_of, type_name
 
 
 class Operands:
@@ -40,16 +40,16 @@ class Operands:
             return sys.modules["torch"].from_numpy(x.view(signed).copy()).to(self._device)
         return x.view(format.word)
 
-    def rounded(self, x: Any, format: Format) -> Any:
-        """The words of x rounded to nearest even, with no copy if it is in the format already."""
+    def rounded(self, x: Any, format: Format, rounding: Rounding = "nearest_even") -> Any:
+        """The words of x rounded to a format, with no copy if it is in the format already."""
         source = format_of(x.dtype)
         if source == format:
             return self.words(x, format)
-        if is_tensor(x) and source and format.specials != "none":
+        if is_tensor(x) and source and format.specials != "none" and rounding == "nearest_even":
             from samebits.engines import cuda
 
             return cuda.rounded(x, source, format)
-        return self.words(round_to(to_numbers(x, "an operand"), format), format)
+        return self.words(round_to(to_numbers(x, "an operand"), format, rounding), format)
 
     def unchanged(self, x: object, name: str, format: Format) -> Any:
         """The words of an array of the format's own type, or of Python numbers that it holds exactly."""

@@ -8,10 +8,24 @@ from samebits.engines.product import Coded, bias_format
 from samebits.errors import BadType, BadValue
 from samebits.formats.arrays import is_literal
 from samebits.formats.casting import to_numbers
-from samebits.formats.format import FP32, FP64, SCALED_FORMATS, Format, as_format, format_of, type_name
+from samebits.formats.format import (
+    E4M3,
+    E8M0,
+    FP32,
+    FP64,
+    SCALED_FORMATS,
+    TF32,
+    Format,
+    as_format,
+    format_of,
+    type_name,
+)
 from samebits.formats.scaling import quantized
 from samebits.gemm.operands import Operands
 from samebits.gemm.shapes import arrange, result_shape
+from samebits.plans.call import natural_output
+from samebits.plans.plan import Plan
+from samebits.plans.scheduling import ordinary_cores, schedule_of
 from samebits.units import catalog
 from samebits.units.catalog import Gpu, NoSuchInputs
 from samebits.units.unit import Unit
@@ -65,49 +79,64 @@ def matmul(
     bias: Any = None,
     dtype: Any = None,
     out_dtype: Any = None,
-    plan: None = None,
+    plan: Plan | None = None,
     scale_a: Any = None,
     scale_b: Any = None,
     engine: str = "auto",
     threads: int | None = None,
 ) -> Any:
-    """a @ b + bias as a GPU computes it with one ascending chain of matrix instructions.
+    """a @ b + bias as a GPU computes it, by a plan or with one ascending chain of matrix instructions.
 
     Args:
         a: (..., M, K), with `np.matmul`'s rules for batches and vectors.
         b: (..., K, N).
         gpu: A card, an architecture, a driver's device name, a Unit or a unit file.
-        bias: Added in fp32 (fp64 for an fp64 unit) after the chain; it broadcasts to the result.
+        bias: Added in fp32 (fp64 for an fp64 unit) to the sum, or as the plan says; it broadcasts to the result.
         dtype: Round a and b to this format first, to nearest even, and the bias to the result's default
             type. Without it, operands that the GPU cannot take as they are raise an error. A block-scaled
             format quantises them, unless scales are given.
         out_dtype: The result is rounded to this once, to nearest even. By default the operands' type,
             or float32 for tf32 and for 8 bits or fewer.
-        plan: None, which means the one ascending chain.
-        scale_a: As for `mma`. With no `dtype`, their type and shape choose the block-scaled format.
-        scale_b: As for `mma`.
+        plan: How a kernel strings the instructions together, as from `plan_for`. None is one ascending chain.
+        scale_a: One float32 number, or (..., M, 1) of them, by which the sum is multiplied before the bias is
+            added. Or block scales as for `mma`, whose type and shape then choose the format.
+        scale_b: Likewise: one number, or (..., 1, N).
         engine: As for `mma`.
         threads: As for `mma`.
     """
-    if plan is not None:
-        raise BadValue("plan must be None, which means one ascending chain")
+    if plan is not None and not isinstance(plan, Plan):
+        raise BadType(f"plan must be a Plan, such as sb.plan_for gives, not {type(plan).__name__}")
     given = Operands(engine, a, b, bias, scale_a, scale_b)
     run, count = engine_named(given.engine), thread_count(threads)
     x, y = given.take(a, "a"), given.take(b, "b")
     result_shape(x.shape, y.shape)
-    unit = unit_for(x, y, gpu, dtype, None if scale_a is None else given.take(scale_a, "scale_a"))
-    natural = unit.a if unit.a.word.itemsize in (2, 8) else FP32
-    out = natural if out_dtype is None else as_format(out_dtype)
+    factors = _factors(given, scale_a, scale_b, dtype)
+    if factors:
+        plan, scale_a, scale_b = plan or Plan(), None, None
+    if plan:
+        unit = planned_unit(x, y, gpu, dtype, plan, None if scale_a is None else given.take(scale_a, "scale_a"))
+    else:
+        unit = unit_for(x, y, gpu, dtype, None if scale_a is None else given.take(scale_a, "scale_a"))
+    natural = natural_output(unit.a)
+    out = (plan and plan.output) or natural if out_dtype is None else as_format(out_dtype)
     if out.padding or out.scale or out.specials == "none" or not bias_format(unit).holds(out):
         raise BadValue(f"out_dtype must be {bias_format(unit)} or a narrower format of 8 bits or more, not {out}")
 
     if unit.a.scale and dtype is not None and scale_a is scale_b is None:
         x, scale_a = quantized(to_numbers(x, "a"), unit.a, -1)
         y, scale_b = quantized(to_numbers(y, "b"), unit.b, max(-2, -y.ndim))
-    take = given.words if dtype is None else given.rounded
+    rounding = (plan and unit.a == TF32 and plan.conversion) or "nearest_even"
+    if dtype is None and not (plan and plan.conversion and unit.a == TF32):
+        x, y = given.words(x, unit.a), given.words(y, unit.b)
+    else:
+        x, y = given.rounded(x, unit.a, rounding), given.rounded(y, unit.b, rounding)
     added = None if bias is None else _bias(given, bias, unit, None if dtype is None else natural)
-    scales = _scales(given, scale_a, scale_b, unit)
-    result, product = arrange(unit, take(x, unit.a), take(y, unit.b), out, bias=added, scales=scales)
+    scales, schedule = _scales(given, scale_a, scale_b, unit), None
+    if plan:
+        single = factors and all(math.prod(each.shape) == 1 for each in factors)
+        scaling = factors and (plan.scaling or ("joint" if single else "b_first"))
+        schedule = schedule_of(plan, unit, x.shape[-1], out, bool(added), scaling)
+    result, product = arrange(unit, x, y, out, bias=added, scales=scales, factors=factors, plan=schedule)
     if math.prod(result.shape):
         run(product, count)
     return given.result(result, out)
@@ -125,6 +154,19 @@ def unit_for(a: Any, b: Any, gpu: Gpu, dtype: Any, scale_a: Any = None, **choice
         return catalog.choose(gpu, units, own_a, own_b, **choices)
     except NoSuchInputs as error:
         raise NoSuchInputs(f"{error}; dtype= rounds the operands to one that it has") from None
+
+
+def planned_unit(a: Any, b: Any, gpu: Gpu, dtype: Any, plan: Plan, scale_a: Any = None) -> Unit:
+    """The unit that `matmul` uses under a plan, which can say what becomes of float32 operands."""
+    if dtype is None and format_of(a.dtype) == format_of(b.dtype) == FP32:
+        dtype = FP32 if plan.instruction == "fma" else TF32 if plan.conversion else None
+    if plan.instruction != "fma":
+        choices = {"instruction": plan.instruction, "k": plan.k, "accumulator": plan.accumulator}
+        return unit_for(a, b, gpu, dtype, scale_a, **choices)
+    units = catalog.units_of(gpu)
+    if dtype is not None:
+        return ordinary_cores(as_format(dtype), as_format(dtype), units[0])
+    return ordinary_cores(_own_format(a, "a", gpu, units), _own_format(b, "b", gpu, units), units[0])
 
 
 def check_unit(unit: object) -> None:
@@ -160,6 +202,25 @@ def _scaled(values: Format, k: int, scales: Any, units: tuple[Unit, ...]) -> For
         )
     offered = {each for u in units for each in (u.a, u.b)}
     return max(fitting, key=lambda f: (f in offered, tuple(scales.shape[-1:]) == (-(-k // f.scale_block),)))
+
+
+def _factors(given: Operands, scale_a: Any, scale_b: Any, dtype: Any) -> tuple[Any, Any] | None:
+    """The words of scales that multiply the sum, which is what float32 and Python numbers do."""
+    scales = {name: x for name, x in (("scale_a", scale_a), ("scale_b", scale_b)) if x is not None}
+    if not scales or (dtype is not None and as_format(dtype).scale):
+        return None
+    arrays = {name: given.take(x, name) for name, x in scales.items()}
+    if any(format_of(x.dtype) in (E8M0, E4M3) for x in arrays.values()):
+        return None
+    one = given.unchanged(1, "1", FP32)
+    for name, x in scales.items():
+        if not is_literal(x) and format_of(arrays[name].dtype) != FP32:
+            raise BadType(
+                f"{name} is {type_name(arrays[name].dtype)}; scales of a tensor, rows or columns are float32, "
+                "and sb.quantize makes block scales"
+            )
+    a, b = (given.rounded(arrays[name], FP32) if name in arrays else one for name in ("scale_a", "scale_b"))
+    return a, b
 
 
 def _scales(given: Operands, scale_a: object, scale_b: object, unit: Unit) -> tuple[Any, Any] | None:

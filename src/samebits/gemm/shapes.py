@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from samebits.engines.product import Coded, Product
+from samebits.engines.schedule import Schedule
 from samebits.errors import BadValue
 from samebits.formats.arrays import byte_strides, is_tensor
-from samebits.formats.format import Format
+from samebits.formats.format import FP32, Format
 from samebits.units.unit import Unit
 
 
@@ -39,10 +40,13 @@ def arrange(
     c: Coded | None = None,
     bias: Coded | None = None,
     scales: tuple[Any, Any] | None = None,
+    factors: tuple[Any, Any] | None = None,
+    plan: Schedule | None = None,
 ) -> tuple[Any, Product]:
     """The words of a new result, and the product that fills them. Nothing is copied.
 
-    a, b and the scales are words of the unit's formats. All are NumPy arrays, or all CUDA tensors.
+    a, b and the scales are words of the unit's formats, and the factors of fp32. All are NumPy arrays, or all
+    CUDA tensors.
     """
     shape = result_shape(a.shape, b.shape)
     batch = np.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
@@ -61,6 +65,11 @@ def arrange(
         if x:
             words = x.words if name == "d" else _fitted(x.words, shape, name, "the result's")
             by_row[name] = Coded(words.reshape(*batch, m, n), x.format)
+    if factors:
+        for name, x, lines in zip("ab", factors, ((m, 1), (1, n)), strict=True):
+            whose = f"one for each {'row' if name == 'a' else 'column'}, which is"
+            fitted = _fitted(x, (*batch, *lines), f"scale_{name}", whose)
+            by_row[f"{name}_factor"] = Coded(_broadcast(fitted, (*batch, m, n)), FP32)
     if scales and unit.a.scale:
         a_shape, b_shape = list(a.shape), list(b.shape)
         a_shape[-1] = b_shape[max(-2, -b.ndim)] = -(-a.shape[-1] // unit.a.scale_block)
@@ -73,7 +82,7 @@ def arrange(
         rows = math.prod(batch) * m
         by_row = {name: Coded(x.words.reshape(rows, x.words.shape[-1]), x.format) for name, x in by_row.items()}
         shared = {name: Coded(x.words[(0,) * len(batch)], x.format) for name, x in shared.items()}
-    return d, Product(unit, **by_row, **shared)
+    return d, Product(unit, plan=plan, **by_row, **shared)
 
 
 def _stacks(x: Any) -> bool:

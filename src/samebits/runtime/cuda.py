@@ -58,10 +58,11 @@ class Queue:
         self._cleanup.callback(_call, "cuMemFree", address)
         return int(address)
 
-    def upload(self, host_address: int, size: int) -> int:
-        address = self.allocate(size)
-        if size:
-            _call("cuMemcpyHtoD", address, host_address, size)
+    def send(self, x: np.ndarray[Any, Any]) -> int:
+        """The address of a copy of a contiguous array. The driver has read x by the time that this returns."""
+        address = self.allocate(x.nbytes)
+        if x.nbytes:
+            _call("cuMemcpyHtoDAsync", address, x.ctypes.data, x.nbytes, self._stream)
         return address
 
     def download(self, host_address: int, address: int, size: int) -> None:

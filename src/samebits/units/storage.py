@@ -42,7 +42,7 @@ def from_table(table: object, record: Any = Unit, where: str = "a unit") -> Any:
         check_choice(f"the kind of {where}", kind := given.pop("kind", None), tuple(KINDS))
         record = KINDS[kind]
     fields = dataclasses.fields(record)
-    _check_keys(given, [field.name for field in fields], where)
+    check_keys(given, [field.name for field in fields], where)
     for field in fields:
         if field.name in given:
             given[field.name] = _value(field.name, given[field.name])
@@ -62,7 +62,7 @@ def _value(name: str, value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
+def check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
     for key in table:
         if key not in known:
             raise BadValue(f"{where} has no key {key[:40]!r}{suggestion(key, known)}; it has {listed(known, 'and')}")
@@ -75,7 +75,7 @@ def read_units(path: str | os.PathLike[str]) -> tuple[Unit, ...]:
         version = document.get("version")
         if type(version) is int and version > VERSION:
             raise BadValue(f"its version is {version}, and this samebits reads up to {VERSION}; upgrade samebits")
-        _check_keys(document, ["version", "units"], "a unit file")
+        check_keys(document, ["version", "units"], "a unit file")
         check_choice("version", version, (VERSION,))
         if not isinstance(tables := document.get("units"), list) or not tables:
             raise BadValue("it has no [[units]] table")

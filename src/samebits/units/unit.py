@@ -36,6 +36,11 @@ EVIDENCE: dict[Evidence, str] = {
 }
 
 
+def check_line(name: str, text: object) -> None:
+    if not isinstance(text, str) or _CONTROL.search(text):
+        raise BadValue(f"{name} must be one line of text, not {text!r:.40}")
+
+
 @dataclass(frozen=True, repr=False)
 class Unit:
     """What one instruction computes: d = c + the dot product of `k` values of A and of B.
@@ -65,8 +70,7 @@ class Unit:
             if not isinstance(getattr(self, name), kind):
                 raise BadValue(f"{name} cannot be {getattr(self, name)!r:.40}")
         for name in ("architecture", "instruction", "source", "unknown"):
-            if not isinstance(text := getattr(self, name), str) or _CONTROL.search(text):
-                raise BadValue(f"{name} must be one line of text, not {text!r:.40}")
+            check_line(name, getattr(self, name))
         check_choice("evidence", self.evidence, tuple(EVIDENCE))
         check_range("k", self.k, 1, MAX_K)
         if self.k % self.sum.block:

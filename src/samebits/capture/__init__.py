@@ -1,0 +1,1 @@
+"""Finding out which plan a real call follows."""

@@ -1,0 +1,96 @@
+"""From a black box's answers to its plan: probe the order, settle the rest, and confirm on fresh data."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, get_args
+
+import numpy as np
+
+from samebits.capture.samples import Sample, cancelling, lines, ordinary
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.formats.format import FP32, TF32
+from samebits.gemm.products import matmul
+from samebits.plans.call import Call
+from samebits.plans.candidates import candidates
+from samebits.plans.plan import BiasPlace, Plan, Scaling, labelled
+from samebits.plans.recipes import Recipe, plan_of
+from samebits.units.catalog import Gpu
+
+Run: TypeAlias = Callable[[Call, Sample], Array | None]
+_Maker: TypeAlias = Callable[[Call, np.random.Generator], Sample]
+_Seen: TypeAlias = list[tuple[Sample, Array]]
+
+_OUTPUTS = 128  # that each stage compares, if 16 calls give so many
+_ROUNDS = 4  # of probes, while more than one order fits
+
+
+class Undetermined(BadValue):
+    """No plan gives what the device gave."""
+
+
+class Found(NamedTuple):
+    plan: Plan
+    recipe: Recipe
+
+
+def identify(call: Call, gpu: Gpu, run: Run, likely: Sequence[Recipe] = (), search: bool = True) -> Found:
+    """The likely recipes are tried first, and if none of them fits and `search` is set, all others."""
+    rng = np.random.default_rng([call.m, call.n, call.k])
+
+    def observe(make: _Maker) -> _Seen:
+        rows, columns = lines(call)
+        samples = [make(call, rng) for _ in range(min(16, -(-_OUTPUTS // (rows * columns))))]
+        seen = [(sample, d) for sample in samples if (d := run(call, sample)) is not None]
+        if len(seen) < len(samples):
+            raise Undetermined("equal rows and columns gave different bits, so the order depends on an output's place")
+        return seen
+
+    def fits(plan: Plan, seen: _Seen, signed_zeros: bool = True) -> bool:
+        return all(_same(emulated(call, gpu, plan, sample), d, signed_zeros) for sample, d in seen)
+
+    probes, fresh = observe(cancelling), observe(ordinary)
+    for group in (((recipe, plan_of(recipe, call)) for recipe in likely), candidates(call) if search else ()):
+        orders: dict[Plan, Recipe] = {}
+        for recipe, plan in group:
+            if plan not in orders and fits(plan, probes, signed_zeros=False):  # where the bias goes can change those
+                orders[plan] = recipe
+        for _ in range(_ROUNDS - 1):
+            if len(orders) > 1:
+                more = observe(cancelling)
+                orders = {plan: recipe for plan, recipe in orders.items() if fits(plan, more, signed_zeros=False)}
+        for order, recipe in orders.items():
+            for plan in _variants(order, call):
+                if fits(plan, fresh) and fits(plan, observe(cancelling) + observe(ordinary)):
+                    return Found(labelled(plan, evidence="recorded"), recipe)
+    raise Undetermined("no plan of any known kernel gives its bits")
+
+
+def _variants(plan: Plan, call: Call) -> Iterator[Plan]:
+    """The plan, and then the others that differ from it only in what cancelling probes cannot show."""
+    scaled = call.op == "scaled_mm"
+    biases: Iterable[BiasPlace] = ("sum", "rounded") if scaled else get_args(BiasPlace)
+    options: list[list[Any]] = [
+        [plan.bias, *(biases if call.bias else ())],
+        [plan.conversion, *(("nearest_away", "toward_zero") if plan.conversion else ())],
+        [plan.scaling, *(get_args(Scaling) if scaled else ())],
+    ]
+    for bias, conversion, scaling in itertools.product(*(dict.fromkeys(each) for each in options)):
+        yield labelled(plan, bias=bias, conversion=conversion, scaling=scaling)
+
+
+def emulated(call: Call, gpu: Gpu, plan: Plan, x: Sample) -> Array | None:
+    """None if the GPU lacks the plan's instruction."""
+    dtype = call.dtype if call.dtype in (FP32, TF32) else None
+    extras: dict[str, Any] = {"bias": x.bias, "scale_a": x.scale_a, "scale_b": x.scale_b, "out_dtype": call.out_dtype}
+    try:
+        return np.asarray(matmul(x.a, x.b, gpu=gpu, dtype=dtype, plan=plan, threads=1, **extras))
+    except BadValue:
+        return None
+
+
+def _same(x: Array | None, y: Array, signed_zeros: bool) -> bool:
+    if x is None:
+        return False
+    same = x.view(f"u{x.itemsize}") == y.view(f"u{y.itemsize}")
+    return bool(np.all(same if signed_zeros else same | ((x == 0) & (y == 0))))

@@ -1,0 +1,147 @@
+"""PyTorch's own matrix products on a device: which kernels they launch, and what they give."""
+
+import contextlib
+import importlib.metadata
+import json
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from samebits.capture.kernels import Launch
+from samebits.capture.samples import Sample, bias_format
+from samebits.errors import BadValue, Unavailable, optional
+from samebits.formats.arrays import Array, like, to_numpy
+from samebits.formats.format import TF32
+from samebits.plans.call import Call, natural_output
+
+
+class Refused(BadValue):
+    """PyTorch cannot make this call on this device."""
+
+
+class Live:
+    def __init__(self, device: str = "cuda") -> None:
+        self.torch = torch = optional("torch", "torch")
+        self.on_gpu = str(device).startswith("cuda")
+        if self.on_gpu and not torch.cuda.is_available():
+            raise Unavailable("capturing plans needs a GPU that PyTorch can use; sb.plan_for needs none")
+        try:
+            self._anchor = torch.zeros(1, dtype=torch.float64, device=device)
+        except (RuntimeError, AssertionError) as error:
+            raise Unavailable(f"PyTorch cannot use the device {device!r:.40}: {_first_line(error)}") from None
+        self.name = torch.cuda.get_device_name(device) if self.on_gpu else str(device)
+        self.library = f"PyTorch {torch.__version__.partition('+')[0]}{self._blas()}"
+
+    def _blas(self) -> str:
+        if not self.on_gpu:
+            return ""
+        if self.torch.version.hip:
+            return f", ROCm {self.torch.version.hip}"
+        cuda = self.torch.version.cuda
+        for package in (f"nvidia-cublas-cu{cuda.partition('.')[0]}", "nvidia-cublas"):
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                return f", cuBLAS {importlib.metadata.version(package)}"
+        return f", CUDA {cuda}"
+
+    def launches(self, calls: Sequence[Call]) -> list[list[Launch]]:
+        """Each call's kernels; none where PyTorch refuses it or the profiler does not see them."""
+        groups: list[list[Launch]] = []
+        for event in self._profile(calls) if self.on_gpu else ():
+            if "FillFunctor<double>" in event["name"]:
+                groups.append([])
+            elif groups and "grid" in event["args"]:
+                groups[-1].append(Launch(event["name"], event["args"]["grid"], event["args"]["block"]))
+        return groups if len(groups) == len(calls) else [[] for _ in calls]
+
+    def _profile(self, calls: Sequence[Call]) -> list[dict[str, Any]]:
+        """One session serves all, since it is slow to start. Filling the anchor marks each call."""
+        profiler = self.torch.profiler
+        with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+            with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as session:
+                for call in calls:
+                    self._anchor.fill_(0)
+                    with contextlib.suppress(Refused), self._trying():
+                        self.product(call, *self._unset(call))
+                self.torch.cuda.synchronize(self._anchor.device)
+            session.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            events = json.loads(path.read_bytes())["traceEvents"]
+        return sorted((event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"])
+
+    def _unset(self, call: Call) -> list[Any]:
+        def new(format: str, *shape: int) -> Any:
+            return self._anchor.new_empty(shape, dtype=getattr(self.torch, format))
+
+        def matrices(rows: int, columns: int, transposed: bool) -> Any:
+            x = new(call.dtype.type_name, *_batch(call), *((columns, rows) if transposed else (rows, columns)))
+            return x.mT if transposed else x
+
+        a, b = matrices(call.m, call.k, call.transposed_a), matrices(call.k, call.n, call.transposed_b)
+        bias = new(bias_format(call).type_name, call.n) if call.bias else None
+        shapes = ((call.m, 1), (1, call.n)) if call.row_scales else ((), ())
+        return [a, b, bias, *(new("float32", *shape) if call.op == "scaled_mm" else None for shape in shapes)]
+
+    def run(self, call: Call, sample: Sample) -> Array | None:
+        """The sample's outputs; None if their repeats through the whole result are not all the same."""
+        with self._trying():
+            operands = self._unset(call)
+            for whole, part in zip(operands, sample, strict=True):
+                if part is not None:
+                    _repeat(like(part.copy(), self._anchor), whole)
+            d = self.product(call, *operands)
+            corner = d[(*[0] * len(_batch(call)), slice(len(sample.a)), slice(sample.b.shape[1]))]
+            repeated = _repeat(corner, self.torch.empty_like(d))
+            return to_numpy(corner, "the result") if self.torch.equal(repeated, _words(d)) else None
+
+    def product(self, call: Call, a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any) -> Any:
+        torch, out = self.torch, getattr(self.torch, call.out_dtype.type_name)
+        if call.op == "scaled_mm":
+            return torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out, use_fast_accum=call.fast_accum)
+        wider = {} if call.out_dtype == natural_output(call.dtype) else {"out_dtype": out}
+        plain, biased = (torch.mm, torch.addmm) if call.batch == 1 else (torch.bmm, torch.baddbmm)
+        with self._precision(call):
+            return plain(a, b, **wider) if bias is None else biased(bias, a, b, **wider)
+
+    @contextlib.contextmanager
+    def _precision(self, call: Call) -> Iterator[None]:
+        """Only whether float32 becomes tf32 is set. Every other setting stays as the program has it."""
+        settings, tf32 = self.torch.backends.cuda.matmul, call.dtype == TF32
+        name, value = "fp32_precision", "tf32" if tf32 else "ieee"
+        if not hasattr(settings, name):
+            name, value = "allow_tf32", tf32
+        before = getattr(settings, name)
+        setattr(settings, name, value)
+        try:
+            yield
+        finally:
+            setattr(settings, name, before)
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise Refused(f"PyTorch refused it: {_first_line(error)}") from None
+
+
+def _batch(call: Call) -> tuple[int, ...]:
+    return (call.batch,) if call.batch > 1 else ()
+
+
+def _words(x: Any) -> Any:
+    return x.view(getattr(optional("torch", "torch"), f"int{8 * x.element_size()}"))
+
+
+def _repeat(part: Any, whole: Any) -> Any:
+    """Fills the whole with the part again and again along each axis, and returns its words."""
+    part, whole = _words(part), _words(whole)
+    for axis in range(-part.ndim, 0):
+        if part.shape[axis] != whole.shape[axis]:
+            index = optional("torch", "torch").arange(whole.shape[axis], device=whole.device) % part.shape[axis]
+            part = part.index_select(axis, index)
+    return whole.copy_(part)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:120]

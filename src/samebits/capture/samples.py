@@ -1,0 +1,85 @@
+"""A few rows and columns that stand for a whole call, chosen to make its plan show."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import BF16, FP32, TF32, Format
+from samebits.plans.call import Call
+
+_FEW, _MANY = 4, 32
+
+
+class Sample(NamedTuple):
+    """The call's operands are these rows of a and columns of b, repeated."""
+
+    a: Array
+    b: Array
+    bias: Array | None
+    scale_a: Array | None
+    scale_b: Array | None
+
+
+def lines(call: Call) -> tuple[int, int]:
+    rows, columns = (_FEW, _MANY) if call.n >= call.m else (_MANY, _FEW)
+    return min(call.m, rows), min(call.n, columns)
+
+
+def bias_format(call: Call) -> Format:
+    return BF16 if call.op == "scaled_mm" and call.out_dtype.word.itemsize != 2 else call.out_dtype
+
+
+def cancelling(call: Call, rng: np.random.Generator) -> Sample:
+    """Every product has its negative somewhere else along K, so each output is rounding error alone, and
+    even a 16-bit result shows the order of the sum.
+
+    Some lines have few pairs and some have only near ones, or the rounding of 16-bit parts would hide the rest.
+    """
+    k, (rows, columns) = call.k, lines(call)
+    reach = rng.integers(0, 3, k)
+    shuffled = np.lexsort((np.arange(k) + np.array([12, 96, 4 * k])[reach] * rng.random(k), reach))
+    one, other = shuffled[0 : k - 1 : 2], shuffled[1::2]
+    same, opposite = (_wide(rng, (count, k // 2), call.dtype) for count in sorted((rows, columns)))
+    density = np.exp(rng.uniform(np.log(min(1, 24 / k)), 0.5, (len(opposite), 1)))
+    opposite *= (rng.random(opposite.shape, np.float32) < density) & (reach[one] <= rng.integers(0, 4, density.shape))
+
+    place = np.full(k, 2 * len(one))  # an odd one out is zero
+    place[one], place[other] = np.arange(len(one)), len(one) + np.arange(len(one))
+    few, many = (
+        round_to(np.hstack([x, sign * x, np.zeros((len(x), 1), np.float32)]), call.dtype).take(place, axis=1)
+        for x, sign in ((same, 1), (opposite, -1))
+    )
+    a, b = (few, many) if rows <= columns else (many, few)
+    return _sample(call, a, b.T, np.zeros(columns), np.ones((rows, 1)), np.ones((1, columns)))
+
+
+def ordinary(call: Call, rng: np.random.Generator) -> Sample:
+    """Normal values and scales. Some tf32 operands are ties, and half of the bias cancels the first row."""
+    rows, columns = lines(call)
+    a, b = (rng.standard_normal((count, call.k), np.float32) for count in (rows, columns))
+    for x in (a, b):
+        if call.dtype == TF32:
+            x.view(np.uint32)[:, ::3] = x.view(np.uint32)[:, ::3] >> 13 << 13 | 1 << 12
+        elif call.dtype != FP32:
+            x[...] = round_to(x, call.dtype)
+    scales = [rng.uniform(0.5, 2, shape if call.row_scales else (1, 1)) for shape in ((rows, 1), (1, columns))]
+    first = np.einsum("k,jk->j", a[0], b) * (scales[0][0] * scales[1][0] if call.op == "scaled_mm" else 1)
+    bias = np.where(np.arange(columns) % 2, rng.standard_normal(columns) * call.k**0.5, -first)
+    stored = FP32 if call.dtype == TF32 else call.dtype
+    return _sample(call, round_to(a, stored), round_to(b, stored).T, bias, *scales)
+
+
+def _wide(rng: np.random.Generator, shape: tuple[int, int], format: Format) -> Array:
+    """Sizes that range as far as they can before a sum in the format, or in fp16 for fp8, would overflow."""
+    low, high = {8: (-9, 9), 5: (-8, 4)}.get(format.exponent_bits, (-6, 7))
+    return np.asarray(np.ldexp(rng.random(shape, np.float32) * 3.5 - 1.75, rng.integers(low, high, shape, np.int8)))
+
+
+def _sample(call: Call, a: Array, b: Array, bias: Array, scale_a: Array, scale_b: Array) -> Sample:
+    added = round_to(bias, bias_format(call)) if call.bias else None
+    if call.op != "scaled_mm":
+        return Sample(a, b, added, None, None)
+    x, y = (round_to(each if call.row_scales else each[0, 0, ...], FP32) for each in (scale_a, scale_b))
+    return Sample(a, b, added, x, y)

@@ -1,0 +1,72 @@
+"""Capturing the plans of many calls on one device."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from samebits.capture.identify import Undetermined, identify
+from samebits.capture.kernels import Launch, recipes_for
+from samebits.capture.live import Live, Refused
+from samebits.errors import BadType, BadValue
+from samebits.formats.format import FP32, TF32
+from samebits.plans.call import Call
+from samebits.plans.plan import Plan, labelled
+from samebits.plans.recipes import Recipe
+from samebits.plans.store import Plans
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+
+_PROFILED_AT_ONCE = 256
+
+
+class Outcome(NamedTuple):
+    """With no plan, `reason` says why."""
+
+    call: Call
+    launches: list[Launch]
+    plan: Plan | None = None
+    recipe: Recipe | None = None
+    reason: str = ""
+
+
+def capture_plans(calls: Iterable[Call], *, device: str = "cuda", gpu: Gpu | None = None) -> Plans:
+    """Find the plan that PyTorch follows for each call on a live GPU, with its settings as they are now.
+
+    The kernels that run suggest plans, cancellation probes choose among them, and fresh data confirms the
+    choice. A call that no plan fits is left out, with a warning.
+
+    Args:
+        calls: Such as `sb.Call("linear", 8, 4096, 14336, "bf16")`, or those that `sb.torch.emulate` saw.
+        device: PyTorch's name for it.
+        gpu: Whose units it has, if the driver's name for it does not say.
+    """
+    outcomes = list(captured(list(calls), Live(device), gpu))
+    for outcome in outcomes:
+        if not outcome.plan:
+            warnings.warn(f"{outcome.call} is undetermined: {outcome.reason}", stacklevel=2)
+    return Plans((outcome.call, outcome.plan) for outcome in outcomes if outcome.plan)
+
+
+def captured(calls: Sequence[Call], live: Live, gpu: Gpu | None = None) -> Iterator[Outcome]:
+    gpu = gpu or live.name
+    for call in calls:
+        _check(call, gpu)
+    calls = list(dict.fromkeys(calls))
+    for first in range(0, len(calls), _PROFILED_AT_ONCE):
+        group = calls[first : first + _PROFILED_AT_ONCE]
+        for call, launches in zip(group, live.launches(group), strict=True):
+            try:
+                plan, recipe = identify(call, gpu, live.run, recipes_for(call, launches))
+                yield Outcome(call, launches, labelled(plan, gpu=live.name, library=live.library), recipe)
+            except (Undetermined, Refused) as error:
+                yield Outcome(call, launches, reason=str(error))
+
+
+def _check(call: object, gpu: Gpu) -> None:
+    if not isinstance(call, Call):
+        raise BadType(f"each call must be an sb.Call, not {type(call).__name__}")
+    if call.dtype.scale or not FP32.holds(call.dtype):
+        raise BadValue(f"{call.dtype} runs only as one ascending chain, so it has no plan to capture")
+    if call.dtype not in (FP32, TF32):
+        catalog.unit(gpu, call.dtype)
+    catalog.units_of(gpu)

@@ -1,0 +1,55 @@
+"""The command that explains an observed product."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import samebits as sb
+from samebits.cli import inputs, options
+from samebits.cli.output import note, print_json, printable, progress
+from samebits.errors import BadValue
+from samebits.files.matrices import read_matrix
+from samebits.formats.arrays import Array
+from samebits.formats.format import FP32, FP64, Format, as_format, format_of
+from samebits.gemm.shapes import result_shape
+from samebits.plans.call import natural_output
+
+
+def explain(
+    a: options.A,
+    b: options.B,
+    observed: Annotated[str, Argument(metavar="OBSERVED", help="What a GPU gave for A @ B.", show_default=False)],
+    gpu: Annotated[str | None, Option(help="The card or architecture, if it is known. By default, all.")] = None,
+    dtype: options.Dtype = None,
+    out_dtype: Annotated[str | None, Option(help="The format that the GPU gave. Text is rounded to it.")] = None,
+    bias: options.Bias = None,
+    transpose_b: options.TransposeB = False,
+    as_json: options.Json = False,
+) -> int:
+    """Find the units and plans that give an observed product. Exits with 1 if rounding cannot have made it."""
+    x, y = inputs.operands(a, b, dtype, transpose_b)
+    operands = as_format(dtype) if dtype else format_of(x.dtype) or FP32
+    out = as_format(out_dtype) if out_dtype else natural_output(operands)
+    d = read_matrix(observed, out, note)
+    if format_of(d.dtype) == FP64 and out != FP64:
+        d = _as_printed(d, observed, out, bool(out_dtype))
+    if x.ndim == y.ndim == 2 and x.shape == y.shape and 1 in x.shape and d.size == 1:  # two vectors, saved alike
+        x, y = x.ravel(), y.ravel()
+    added = None if bias is None else inputs.bias(bias, operands, result_shape(x.shape, y.shape))
+    with progress("searching units and plans"):
+        found = sb.explain(x, y, d, bias=added, dtype=dtype, gpu=gpu, out_dtype=out_dtype)
+    if as_json:
+        print_json(found.as_data())
+    else:
+        print("\n".join(map(printable, str(found).split("\n"))))
+    return int(found.verdict == "impossible")
+
+
+def _as_printed(d: Array, spec: str, out: Format, named: bool) -> Array:
+    """Text holds only enough digits to name a value of its format."""
+    if (sb.cast(d, FP32) == d)[d == d].all() and (not named or (sb.cast(d, out) == d)[d == d].all()):
+        return d
+    if not named and out != FP32:
+        raise BadValue(f"{spec}: its values have been rounded to decimals, so say their format with --out-dtype")
+    note(f"{spec}: its values are rounded to {out}")
+    return sb.cast(d, out)  # type: ignore[no-any-return]

@@ -1,0 +1,118 @@
+"""Commands that show and capture the plans of PyTorch's calls."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from samebits.capture.live import Live
+from samebits.capture.session import captured
+from samebits.cli import options
+from samebits.cli.output import counted, known, print_json, print_table, printable
+from samebits.errors import BadFile, BadValue
+from samebits.formats.format import as_format
+from samebits.plans.call import Call
+from samebits.plans.library import library_plan
+from samebits.plans.plan import Plan
+from samebits.plans.store import Plans
+from samebits.plans.tables import as_table
+
+_MOST_CALLS = 100_000
+
+Shapes = Annotated[
+    list[str] | None,
+    Argument(metavar="MxNxK...", help="Such as 8x4096x14336, or 1,8,64x4096x14336 for several.", show_default=False),
+]
+Op = Annotated[str | None, Option(help="linear (the default), mm, or scaled_mm, which fp8 implies.")]
+Dtype = Annotated[str, Option(help="The operands' format: bf16, fp16, tf32, fp32 or e4m3.")]
+Bias = Annotated[bool, Option("--bias", help="The call adds a bias.")]
+FastAccum = Annotated[bool, Option("--fast-accum", help="scaled_mm's use_fast_accum.")]
+RowScales = Annotated[bool, Option("--row-scales", help="scaled_mm has a scale for each row and column.")]
+Batch = Annotated[int, Option(help="Above 1, the call is a bmm of so many matrices.")]
+TransposedA = Annotated[bool, Option("--transposed-a", help="A is stored as K x M.")]
+
+
+def show(
+    shapes: Shapes = None,
+    gpu: options.Gpu = "h100",
+    file: Annotated[Path | None, Option("--file", "-f", help="Captured plans. With no shapes, all are shown.")] = None,
+    op: Op = None,
+    dtype: Dtype = "bf16",
+    out_dtype: options.OutDtype = None,
+    bias: Bias = False,
+    fast_accum: FastAccum = False,
+    row_scales: RowScales = False,
+    batch: Batch = 1,
+    transposed_a: TransposedA = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show the plan that PyTorch follows for each shape, with no GPU."""
+    stored = Plans.load(file) if file else Plans()
+    switches = {"bias": bias, "fast_accum": fast_accum, "row_scales": row_scales, "transposed_a": transposed_a}
+    calls = (
+        list(stored) if file and not shapes else _calls(shapes, op, dtype, out_dtype=out_dtype, batch=batch, **switches)
+    )
+    _print([(call, stored.get(call) or library_plan(call, gpu), {}) for call in calls], as_json)
+
+
+def capture(
+    output: Annotated[Path, Option("--output", "-o", help="The plan file. One that exists gains these calls.")],
+    shapes: Shapes = None,
+    op: Op = None,
+    dtype: Dtype = "bf16",
+    out_dtype: options.OutDtype = None,
+    bias: Bias = False,
+    fast_accum: FastAccum = False,
+    row_scales: RowScales = False,
+    batch: Batch = 1,
+    transposed_a: TransposedA = False,
+    device: Annotated[str, Option(help="PyTorch's name for the GPU.")] = "cuda",
+    gpu: Annotated[str | None, Option(help="Whose units it has, if its driver's name does not say.")] = None,
+    as_json: options.Json = False,
+) -> int:
+    """Find the plan of each shape on this machine's GPU, and save them. Exits with 1 if any is undetermined."""
+    switches = {"bias": bias, "fast_accum": fast_accum, "row_scales": row_scales, "transposed_a": transposed_a}
+    calls = _calls(shapes, op, dtype, out_dtype=out_dtype, batch=batch, **switches)
+    before = Plans.load(output) if os.path.exists(output) else Plans()  # noqa: PTH110 (no error for a long name)
+    if not os.path.isdir(output.parent):  # noqa: PTH112
+        raise BadFile(f"cannot write {output}: there is no folder {output.parent}")
+    live = Live(device)
+    if others := {plan.gpu for plan in before.values() if plan.gpu} - {live.name}:
+        raise BadFile(f"{output} holds plans from {min(others)}, and this is {live.name}; choose another file")
+    outcomes = list(counted("capturing", captured(calls, live, gpu), len(calls)))
+    if found := {each.call: each.plan for each in outcomes if each.plan}:
+        (before | found).save(output)
+    extras = ({"kernels": [x._asdict() for x in each.launches], "reason": each.reason or None} for each in outcomes)
+    _print([(each.call, each.plan, extra) for each, extra in zip(outcomes, extras, strict=True)], as_json)
+    if not as_json:
+        print(printable(f"{output}: {len(found):,} of {len(calls):,} calls captured on {live.name}"))
+    return int(len(found) < len(calls))
+
+
+def _calls(shapes: list[str] | None, op: Any, dtype: str, **rest: Any) -> list[Call]:
+    if not shapes:
+        raise BadValue("give at least one shape, as MxNxK")
+    op = op or ("scaled_mm" if as_format(dtype).word.itemsize == 1 else "linear")
+    calls: list[Call] = []
+    for shape in shapes:
+        sizes = [each.split(",") for each in re.split("[xX\u00d7]", shape.strip())]
+        if len(sizes) != 3 or not all(re.fullmatch("[0-9]{1,15}", x) for each in sizes for x in each):
+            raise BadValue(f"{shape[:40]!r} is not a shape; write MxNxK, as in 8x4096x14336")
+        ms, ns, ks = ([int(x) for x in each] for each in sizes)
+        if len(calls) + len(ms) * len(ns) * len(ks) > _MOST_CALLS:
+            raise BadValue(f"those are more than {_MOST_CALLS:,} shapes")
+        calls += [Call(op, m, n, k, dtype, **rest) for k in ks for n in ns for m in ms]
+    return list(dict.fromkeys(calls))
+
+
+def _print(rows: Sequence[tuple[Call, Plan | None, dict[str, Any]]], as_json: bool) -> None:
+    if as_json:
+        plans = [{"call": as_table(c), "plan": p and json.loads(p.to_json()), **extra} for c, p, extra in rows]
+        print_json({"plans": plans})
+        return
+    lines = [(c, p.kernel, p, known(p)) if p else (c, "", extra["reason"], "undetermined") for c, p, extra in rows]
+    print_table(("call", "kernel", "plan", "evidence"), lines)

@@ -1,0 +1,60 @@
+"""A Schedule: the order in which an engine takes an output's terms, and what it does between them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from samebits.formats.arrays import Array
+from samebits.formats.format import BF16, FP16
+
+NARROW_FORMATS = (FP16, BF16)
+PADDING = -1
+
+
+class Op(IntEnum):
+    """Actions work on a stack of float32 values. Each rounds to nearest even, and gives the unit's NaN."""
+
+    PUSH = 0  # the source
+    CHAIN = 1  # take the top through the unit with this many more terms, a multiple of its K
+    ADD = 2  # top + source
+    MULTIPLY = 3  # top * source
+    ROUND = 4  # the top, to this one of NARROW_FORMATS
+
+
+class Source(IntEnum):
+    POP = 0
+    ZERO = 1
+    C = 2
+    BIAS = 3
+    A_FACTOR = 4
+    B_FACTOR = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """csrc/arithmetic/types.hpp has the same numbers for actions. One value is left at the end.
+
+    Attributes:
+        actions: Rows of an Op and its argument.
+        terms: The k of each term that CHAIN actions take, or PADDING for a zero. None means ascending.
+        depth: How many terms they take, padding included.
+        height: The most values that the stack holds.
+    """
+
+    actions: Array
+    terms: Array | None
+    depth: int
+    height: int
+
+
+def scheduled(actions: Sequence[tuple[Op, int]], terms: Iterable[Array] | None = None) -> Schedule:
+    height = most = 0
+    for op, argument in actions:
+        pops = op in (Op.ADD, Op.MULTIPLY) and argument == Source.POP
+        height += (op == Op.PUSH) - pops
+        most = max(most, height)
+    depth = sum(count for op, count in actions if op == Op.CHAIN)
+    order = None if terms is None else np.concatenate([np.zeros(0, np.int64), *terms])
+    return Schedule(np.array(actions, np.int64), order, depth, most)

@@ -1,0 +1,1 @@
+"""Why a product has the bits that it has."""

@@ -1,0 +1,135 @@
+"""Mistakes that would give the observed outputs: each is a different exact product, held against them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP64, as_format
+from samebits.gemm.case import Case
+from samebits.plans.call import FP8_FORMATS
+
+_OUTPUTS, _TERMS, _ENDS = 256, 1 << 22, 1024  # the most outputs, their terms, and places for a range of K to end
+_MANY = 16  # so many different errors are not matched by chance
+_LIKELY, _CERTAIN = 4, 8  # how many times nearer to the outputs than the right product a mistake must be
+
+
+class Cause(NamedTuple):
+    """`certain` if it is so much nearer than the right product, at so many outputs, that rounding is ruled out."""
+
+    text: str
+    certain: bool = False
+
+
+def causes(case: Case, wrong: Array, noise: Array) -> list[Cause]:
+    """For one matrix, given which outputs are suspect and how far the right ones could be from exact."""
+    observed, x = round_to(case.observed, FP64), case.exact()
+    if not np.isfinite(observed[wrong]).any():
+        return [Cause(f"{_where(wrong)} are Inf or NaN though no sum can overflow, as memory never written can be")]
+    if not observed[wrong].any():
+        return [Cause(f"{_where(wrong)} are zero, as if they were never written")]
+    places = np.argwhere(wrong & np.isfinite(observed) & np.isfinite(noise))
+    count = min(_OUTPUTS, max(_MANY * 2, _TERMS // case.k), len(places))
+    i, j = places[np.random.default_rng(0).choice(len(places), count, replace=False)].T
+    factor, bias = (np.broadcast_to(each, wrong.shape)[i, j] for each in (x.factor, x.bias))
+    terms = x.a[i] * x.b.T[j] * factor[:, None]
+    right, target = terms.sum(1), observed[i, j] - bias
+    error = target - right
+    many = len(np.unique(error)) >= _MANY
+
+    def judged(text: str, product: Array, sure: bool = True) -> Iterator[tuple[float, Cause]]:
+        rest = target - product
+        size, spread = _rms(rest) / _rms(error), np.std(rest) / np.std(error)
+        if size * _LIKELY <= 1 and (
+            many or np.all(np.abs(rest) <= noise[i, j] * np.maximum(1, np.abs(target / right)))
+        ):
+            yield size, Cause(text, bool(sure and many and max(size, spread) * _CERTAIN <= 1))
+
+    found = [each for text, product in _lost_terms(terms, error, many) for each in judged(text, right + product)]
+    for text, a, b, swap in _misreadings(case):
+        rows, columns = (j, i) if swap else (i, j)
+        found += judged(text, (round_to(a[rows], FP64) * round_to(b.T[columns], FP64)).sum(1) * factor)
+    if bias.any():
+        found += [*judged("the bias is missing", right - bias), *judged("the bias is added twice", right + bias)]
+    if not found and len(i) > 1:
+        ratio = target @ right / (right @ right)
+        found += judged(
+            f"the product is multiplied by {ratio:.4g}, as by a wrong or missing scale", ratio * right, False
+        )
+    best = min((size for size, _ in found), default=0)
+    likely = [cause for size, cause in sorted(found, key=lambda each: each[0]) if size <= 2 * best]
+    return likely or [Cause(f"only {_where(wrong)} are wrong")] * _is_confined(wrong)
+
+
+def _rms(x: Array) -> np.float64:
+    return np.float64(np.sqrt(np.mean(x * x)))
+
+
+def _lost_terms(terms: Array, error: Array, many: bool) -> Iterator[tuple[str, Array]]:
+    """The range of K whose loss, and the one whose repetition, best gives the error.
+
+    With few outputs some range would fit by chance, so then it must be K's end.
+    """
+    k = terms.shape[1]
+    sums = np.hstack([np.zeros((len(terms), 1)), terms.cumsum(1)])
+    stride = 1 << max(0, (k - 1).bit_length() - _ENDS.bit_length() + 1)
+    ends = np.unique(np.r_[np.arange(0, k, stride), np.arange(min(k, 128)), np.arange(max(0, k - 256), k + 1)])
+    sums = sums[:, ends]
+    inner, along = sums.T @ sums, error @ sums
+    own = np.diag(inner)
+    for sign, fate in ((-1, "missing"), (1, "counted twice")):
+        misfit = own[:, None] + own - 2 * inner - 2 * sign * (along - along[:, None])
+        allowed = np.triu(np.ones(misfit.shape, bool), 1)
+        allowed[:, :-1] &= many
+        best = np.where(allowed, np.nan_to_num(misfit, nan=np.inf), np.inf).argmin()
+        first, last = np.unravel_index(best, misfit.shape)
+        if first < last:
+            count, span = ends[last] - ends[first], f"k = {ends[first]} to {ends[last] - 1}"
+            text = f"{count:,} of the {k:,} terms along K {'is' if count == 1 else 'are'} {fate}"
+            yield f"{text} ({span if many else 'such as the last'})", sign * (sums[:, last] - sums[:, first])
+
+
+def _misreadings(case: Case) -> Iterator[tuple[str, Array, Array, bool]]:
+    """Other operands from the same bytes, and whether the result is then transposed."""
+    a, b = case.a, case.b
+    for name, x in (("a", a), ("b", b)):
+        if min(x.shape) > 1:
+            others = [x.T] if len(x) == len(x.T) else [x.T.reshape(x.shape), x.reshape(x.T.shape).T]
+            for other in others:
+                yield f"{name} is read transposed", other if name == "a" else a, other if name == "b" else b, False
+    if len(a) == len(b.T):
+        yield "the result is transposed", a, b, True
+        if len(a) == len(b):
+            yield "a and b are both read transposed", a.T, b.T, False
+            yield "a and b are swapped", b, a, False
+    (a_text, other_a), (b_text, other_b) = _other_family(a), _other_family(b)
+    if a_text and b_text:
+        yield f"the operands' {a_text}", other_a, other_b, False
+        yield f"a's {a_text}", other_a, b, False
+        yield f"b's {b_text}", a, other_b, False
+
+
+def _other_family(x: Array) -> tuple[str, Array]:
+    """The same bytes in the other kind of fp8. Those that it lacks, such as OCP's -0, count as zero."""
+    own = as_format(x.dtype)
+    for other in FP8_FORMATS if own in FP8_FORMATS else ():
+        if other != own and other.exponent_bits == own.exponent_bits:
+            kinds = ["fnuz" if each.specials == "fnuz" else "OCP" for each in (own, other)]
+            text = f"{kinds[0]} fp8 bytes ({own}) are read as {kinds[1]} fp8 ({other})"
+            return text, np.nan_to_num(round_to(x.view(other.dtype), FP64), posinf=0, neginf=0)
+    return "", x
+
+
+def _is_confined(wrong: Array) -> bool:
+    """Whether the wrong outputs fill most of a part of the result."""
+    i, j = np.nonzero(wrong)
+    area = (np.ptp(i) + 1) * (np.ptp(j) + 1)
+    return bool(len(i) > 1 and area < wrong.size and area <= 2 * len(i))
+
+
+def _where(wrong: Array) -> str:
+    i, j = np.nonzero(wrong)
+    region = f" in rows {i.min()} to {i.max()} and columns {j.min()} to {j.max()}" * _is_confined(wrong)
+    return f"these outputs{region}"

@@ -1,0 +1,67 @@
+"""The formats that a product may have been computed in, as far as its arrays say."""
+
+from typing import Any
+
+import numpy as np
+
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import BF16, FP16, FP32, FP64, TF32, Format, as_format, format_of
+from samebits.gemm.case import Case, stored
+from samebits.plans.call import natural_output
+
+_TELLING = 16  # so many different values do not all fit a narrower format by chance
+
+
+def readings(case: Case, dtype: Any, out_dtype: Any) -> list[tuple[Format | None, Format]]:
+    """Each format that the operands may have been rounded to, or None for their own, with the result's."""
+    own = [format_of(x.dtype) for x in (case.a, case.b)]
+    if dtype is not None:
+        if as_format(dtype).scale:
+            raise BadValue(f"explain takes no block-scaled format, and {as_format(dtype)} is one")
+        return [(as_format(dtype), _output(case.observed, as_format(dtype), out_dtype))]
+    if own[0] and all(f and f.word.itemsize < 4 for f in own):
+        return [(None, _output(case.observed, own[0], out_dtype))]
+    if not _holds(FP32, case.observed):
+        return [(FP64, _output(case.observed, FP64, out_dtype))]
+    found = [(f, _output(case.observed, f, out_dtype)) for f in (TF32, FP32, BF16, FP16)]
+    autocast = [(f, out) for f, out in found[2:] if f == out or (_holds(f, case.a) and _holds(f, case.b))]
+    first = [each for each in autocast if each[0] == each[1] and _is_telling(case.observed, each[1])]
+    return list(dict.fromkeys([*first, *found[:2], *(each for each in autocast if _is_likely(case, *each))]))
+
+
+def _is_likely(case: Case, operands: Format, out: Format) -> bool:
+    """A 16-bit reading of wide operands needs some evidence, or it would excuse errors that tf32 cannot make."""
+    return (_holds(operands, case.a) and _holds(operands, case.b)) or _is_telling(case.observed, out)
+
+
+def _is_telling(observed: Array, out: Format) -> bool:
+    return observed.dtype == out.dtype or len(np.unique(round_to(observed.flat[:4096], FP64))) >= _TELLING
+
+
+def _output(observed: Array, operands: Format, out_dtype: Any) -> Format:
+    """A result is often widened to be saved or printed, and float64 says nothing of what it was."""
+    own, natural = format_of(observed.dtype), natural_output(operands)
+    if out_dtype is not None:
+        if not _holds(out := as_format(out_dtype), observed):
+            raise BadValue(f"observed holds values that are not {out}'s, so that is not its out_dtype")
+        return out
+    if own and own.word.itemsize < 4:
+        return own
+    narrow = [natural] if natural.word.itemsize == 2 else [BF16, FP16] if operands.word.itemsize == 1 else []
+    for each in narrow:
+        if _holds(each, observed) and (_is_telling(observed, each) or (own != FP32 and each == natural)):
+            return each
+    if operands != FP64 and not _holds(FP32, observed):
+        raise BadValue(
+            f"observed holds values that no result of {operands} operands can be; if they were printed with few "
+            "digits, round them to the result's format first"
+        )
+    return FP64 if operands == FP64 else FP32
+
+
+def _holds(format: Format, x: Array) -> bool:
+    if (own := format_of(x.dtype)) and format.holds(own):
+        return True
+    return bool(np.array_equal(stored(stored(x, format), FP64), stored(x, FP64), equal_nan=True))

@@ -1,0 +1,174 @@
+"""What `explain` answers, as data and in words."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from samebits.errors import listed
+from samebits.formats.format import FP16, FP32, Format
+from samebits.plans.plan import Plan
+from samebits.plans.recipes import PROMOTION
+from samebits.plans.tables import as_table
+from samebits.units import storage
+from samebits.units.unit import Unit
+
+Verdict: TypeAlias = Literal["reproduced", "plausible", "impossible"]
+
+_SHOWN = 8
+_MATMUL = "torch.backends.cuda.matmul"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One way to compute the product: `sb.matmul(a, b, gpu=fit.gpus[0], plan=fit.plan, dtype=fit.dtype)`.
+
+    Attributes:
+        gpus: The architectures that have the unit, or the GPU that was named.
+        unit: The unit.
+        plan: The plan.
+        dtype: What the operands are rounded to, or None if they are taken as they are.
+        compared: Outputs that were compared with the observed ones.
+        differing: How many of those differ.
+    """
+
+    gpus: tuple[Any, ...]
+    unit: Unit
+    plan: Plan
+    dtype: Format | None = None
+    compared: int = 0
+    differing: int = 0
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """What in PyTorch would change these bits."""
+        plan, operands, found = self.plan, self.unit.a, []
+        reduction = f"{_MATMUL}.allow_{operands}_reduced_precision_reduction"
+        if plan.conversion:
+            found.append(f"{_MATMUL}.allow_tf32 = False keeps float32 operands whole")
+        if plan.accumulator == FP16:
+            found.append(f"{_MATMUL}.allow_fp16_accumulation = False sums in fp32")
+        if operands.word.itemsize == 1 and self.unit.result_bits < FP32.fraction_bits:
+            slow = any(split.size == PROMOTION and not split.ways for split in plan.splits)
+            found.append(f"use_fast_accum={slow} in torch._scaled_mm {'drops' if slow else 'adds'} the sums in fp32")
+        if any(split.partial != FP32 or split.running != FP32 for split in plan.splits):
+            found.append(f"{reduction} = False keeps the slices' sums in fp32")
+        if plan.instruction == "fma" and operands == FP32:
+            found.append(f"{_MATMUL}.allow_tf32 = True moves all but the smallest calls to the matrix unit")
+        elif plan.instruction == "fma":
+            found.append("cuBLAS takes the ordinary cores for a few rows, so a larger batch leaves them")
+        elif plan.splits and operands.word.itemsize == 2:
+            found.append(f'{reduction} = (False, False), with preferred_blas_library("cublaslt"), forbids the slices')
+        if plan.bias == "rounded" and not plan.splits:
+            found.append("F.linear adds the bias apart if its 3-D input is not contiguous")
+        return tuple(found)
+
+    def __str__(self) -> str:
+        names = [gpu.name if isinstance(gpu, Unit) else str(gpu) for gpu in self.gpus]
+        gpus = listed(names if len(names) <= 4 else [names[0], f"{len(names) - 1} more"], "and")
+        kernel = self.plan.kernel if self.plan.splits or self.plan.tile or self.plan.instruction == "fma" else ""
+        kernel = f", as in {kernel}" * (kernel not in str(self.plan))
+        return f"{gpus}, {self.unit.a} ({self.unit.evidence}): {self.plan}{kernel}"
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "gpus": [gpu.name if isinstance(gpu, Unit) else str(gpu) for gpu in self.gpus],
+            "unit": storage.as_table(self.unit),
+            "plan": as_table(self.plan),
+            "dtype": self.dtype and self.dtype.name,
+            "compared": self.compared,
+            "differing": self.differing,
+            "settings": self.settings,
+            "text": str(self),
+        }
+
+
+@dataclass(frozen=True)
+class Outlier:
+    """An output, and the most by which rounding could have moved it from the exact product."""
+
+    index: tuple[int, ...]
+    observed: float
+    exact: float
+    bound: float
+
+    def __str__(self) -> str:
+        limit = f", which rounding moves by at most {self.bound:.3g}" if self.bound == self.bound else ""
+        return f"{list(self.index)} is {self.observed:.9g}, but the exact product is {self.exact:.9g}{limit}"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it to read it.
+
+    Attributes:
+        verdict: `reproduced`: a unit and plan give every observed bit. `plausible`: none that was tried does, but
+            rounding can account for every output. `impossible`: it cannot.
+        outputs: How many were observed.
+        output_format: The format that they were taken to be in.
+        tried: How many units and plans were tried.
+        fits: Those that give the observed bits, the commonest first. The data does not tell them apart.
+        unsettled: How many more give the most telling outputs, but were not held against all of them.
+        nearest: Of the others, the one that came nearest.
+        outside: How many outputs rounding cannot account for.
+        outliers: The worst of those, or if there are none, the output that comes nearest to its bound.
+        causes: Mistakes that would give these outputs.
+    """
+
+    verdict: Verdict
+    outputs: int
+    output_format: Format
+    tried: int
+    fits: tuple[Fit, ...] = ()
+    nearest: Fit | None = None
+    unsettled: int = 0
+    outside: int = 0
+    outliers: tuple[Outlier, ...] = ()
+    causes: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """What in PyTorch would change the bits of the first fit."""
+        return self.fits[0].settings if self.fits else ()
+
+    def __str__(self) -> str:
+        outputs = f"{self.outputs:,} {self.output_format} output{'s' * (self.outputs != 1)}"
+        if self.verdict == "reproduced":
+            return "\n".join(self._reproduced(outputs))
+        if self.verdict == "plausible":
+            lines = [f"plausible: rounding can account for the {outputs}, but none of {self.tried:,} plans gives them"]
+        else:
+            lines = [f"impossible: rounding cannot account for {self.outside:,} of the {outputs}"]
+        lines += [f"  {outlier}" for outlier in self.outliers]
+        if self.verdict == "plausible" and (miss := self.nearest):
+            lines.append(f"The nearest differs in {miss.differing:,} of {miss.compared:,}: {miss}")
+        return "\n".join([*lines, *(f"Likely cause: {cause}." for cause in self.causes)])
+
+    __repr__ = __str__
+
+    def _reproduced(self, outputs: str) -> list[str]:
+        count = len(self.fits)
+        lines = [f"reproduced: {count:,} of {self.tried:,} plans give{'s' * (count == 1)} every bit of the {outputs}"]
+        lines += [f"  {fit}" for fit in self.fits[:_SHOWN]] + [f"  and {count - _SHOWN:,} more"] * (count > _SHOWN)
+        if self.unsettled:
+            lines.append(f"{self.unsettled:,} more give the most telling outputs, and were not held against all.")
+        if count + self.unsettled > 1:
+            more = "a float32 result" if self.output_format.word.itemsize < 4 else "a longer K"
+            lines.append(f"The data does not tell these apart; more outputs or {more} might.")
+        if miss := self.nearest:
+            lines.append(f"The nearest of the rest differs in {miss.differing:,} of {miss.compared:,} outputs.")
+        settings = self.settings or ("no setting is in play here, though another shape can choose another plan",)
+        return lines + [f"In PyTorch: {setting}." for setting in settings]
+
+    def as_data(self) -> dict[str, Any]:
+        """As the values of JSON, in which Inf and NaN are strings."""
+        outliers = [{name: _finite(x) for name, x in vars(outlier).items()} for outlier in self.outliers]
+        return vars(self) | {
+            "output_format": self.output_format.name,
+            "fits": [fit.as_data() for fit in self.fits],
+            "nearest": self.nearest and self.nearest.as_data(),
+            "outliers": outliers,
+            "settings": self.settings,
+        }
+
+
+def _finite(x: Any) -> Any:
+    return str(x) if isinstance(x, float) and x - x != 0 else x

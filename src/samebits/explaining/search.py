@@ -1,0 +1,130 @@
+"""Which suspects give the observed bits: each meets a few telling outputs, then a sample, and then all."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.explaining.report import Fit
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP64, as_format
+from samebits.gemm.case import Case
+from samebits.plans.library import has_data
+
+# Effort is counted in multiply-adds, so that the answer is the same on every machine. It comes to about a second.
+_EFFORT = 1.2e10
+_EFFORT_AFTER_A_FIT = 3e9
+_EFFORT_ON_ALL_OUTPUTS = 4e9  # beyond the first fit, which always meets them all
+_CALL, _PART, _TERM, _ELEMENT = 2.5e6, 4e4, 120, 8  # what else costs: each of a plan's parts and terms, each value read
+_FEW, _SAMPLE = 6, (64, 128)
+_NEAR_MISSES, _FAILURES = 6, 4
+
+
+class Found(NamedTuple):
+    fits: list[Fit]
+    nearest: Fit | None
+    tried: int
+    unsettled: int
+
+
+def search(case: Case, exact: Array, suspects: Iterable[Fit], share: float = 1) -> Found:
+    """`share` is how much of the usual effort to spend."""
+    item, rows, columns, telling = _telling(case, exact)
+    sample = case.item(item).block(rows, columns)
+    few, effort, limit, tried = _block(sample, telling), 0.0, _EFFORT * share, 0
+    fits: list[Fit] = []
+    misses: list[tuple[int, Fit]] = []
+    judged: list[Fit] = []
+    for suspect in suspects:
+        if effort > limit:
+            break
+        tried, effort = tried + 1, effort + _cost(few, suspect)
+        if wrong := np.count_nonzero(few.differences(suspect.gpus[0], suspect.plan)):
+            misses.append((int(wrong), suspect))
+            continue
+        effort += _cost(sample, suspect)
+        differences = sample.differences(suspect.gpus[0], suspect.plan)
+        (judged if differences.any() else fits).append(_judged(suspect, differences))
+        if differences.any():  # what caught this one will catch others
+            telling = [tuple(np.argwhere(differences)[0]), *telling]
+            few = _block(sample, telling)
+        elif len(fits) == 1:
+            limit = min(limit, effort + _EFFORT_AFTER_A_FIT)
+
+    for _, suspect in sorted(misses, key=lambda miss: miss[0])[: max(1, _NEAR_MISSES - len(judged))]:
+        judged.append(_judged(suspect, sample.differences(suspect.gpus[0], suspect.plan)))
+    fits.sort(key=lambda fit: not has_data(fit.unit.architecture))
+    if sample.observed.size < case.observed.size:
+        fits = _confirmed(case, fits, judged)
+    whole = [fit for fit in fits if fit.compared == case.observed.size]
+    return Found(whole, nearest_of(judged), tried, len(fits) - len(whole))
+
+
+def nearest_of(misses: Iterable[Fit | None]) -> Fit | None:
+    return min(filter(None, misses), key=lambda fit: fit.differing / fit.compared, default=None)
+
+
+def _confirmed(case: Case, fits: list[Fit], failed: list[Fit]) -> list[Fit]:
+    """The fits that survive all the outputs, as far as the effort goes. Those that do not are added to `failed`."""
+    kept: list[Fit] = []
+    traps: list[Case] = []
+    effort = 0.0
+    for fit in fits:
+        if any(trap.differences(fit.gpus[0], fit.plan).any() for trap in traps):
+            continue
+        effort += _cost(case, fit)
+        if kept and effort > _EFFORT_ON_ALL_OUTPUTS:
+            kept.append(fit)
+        elif len(traps) < _FAILURES or effort < _EFFORT:
+            differences = case.differences(fit.gpus[0], fit.plan)
+            (failed if differences.any() else kept).append(_judged(fit, differences))
+            if differences.any():
+                item = tuple(np.argwhere(differences.any((-2, -1)))[0])
+                traps.append(_block(case.item(item), np.argwhere(differences[item])))
+    return kept
+
+
+def _judged(fit: Fit, differences: Array) -> Fit:
+    return dataclasses.replace(fit, compared=differences.size, differing=int(np.count_nonzero(differences)))
+
+
+def _cost(case: Case, fit: Fit) -> float:
+    parts, length = 1, case.k
+    for split in fit.plan.splits:
+        count = min(split.ways or length, -(-length // split.size))
+        parts, length = parts * count, -(-length // count)
+    strided = any(split.ways and split.size < 16 for split in fit.plan.splits)
+    reading = _ELEMENT * (1 + 2 * strided) * (case.a.size + case.b.size)
+    return _CALL + _PART * parts + reading + case.k * (_TERM + case.observed.size)
+
+
+def _block(case: Case, outputs: Iterable[Iterable[int]]) -> Case:
+    """The rows and columns of the first outputs, as many as make a small block."""
+    rows: dict[int, None] = {}
+    columns: dict[int, None] = {}
+    for i, j in outputs:
+        if len(rows | {i: None}) > _FEW or len(columns | {j: None}) > 16:
+            break
+        rows[i] = columns[j] = None
+    return case.block(list(rows), list(columns))
+
+
+def _telling(case: Case, exact: Array) -> tuple[tuple[int, ...], Array, Array, list[tuple[int, ...]]]:
+    """A matrix of the batch, a sample of its rows and columns, and the sample's most telling outputs.
+
+    The rounding of a 16-bit result hides the order of the sum, except where the observed value is not the nearest
+    one, or the exact one is near a tie.
+    """
+    out, observed = as_format(case.observed.dtype), round_to(case.observed, FP64)
+    error = np.abs(observed - exact)
+    step = np.ldexp(1.0, np.frexp(observed)[1] - out.fraction_bits - 1)
+    score = np.nan_to_num(np.where(observed == exact, -np.inf, error - step / 2), nan=-1e300, posinf=-1e300)
+    *item, _, _ = np.unravel_index(score.argmax(), score.shape)
+    score = score[tuple(item)]
+    rows = np.sort(np.argsort(-score.max(1), kind="stable")[: _SAMPLE[0]])
+    columns = np.sort(np.argsort(-score[rows].max(0), kind="stable")[: _SAMPLE[1]])
+    score = score[np.ix_(rows, columns)]
+    best = np.argsort(-score, axis=None, kind="stable")[:64]
+    return tuple(map(int, item)), rows, columns, [divmod(int(at), len(columns)) for at in best]

@@ -1,0 +1,124 @@
+"""The units and plans that `explain` tries, the commonest first."""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samebits.errors import BadValue
+from samebits.explaining.report import Fit
+from samebits.formats.format import FP16, FP32, FP64, TF32, Format, as_format
+from samebits.gemm.case import Case
+from samebits.gemm.products import planned_unit
+from samebits.plans.call import Call, natural_output
+from samebits.plans.candidates import candidates
+from samebits.plans.library import has_data
+from samebits.plans.plan import Plan, labelled, pairwise
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+from samebits.units.unit import Unit
+
+_LONGEST_PAIRWISE = 4096
+_WITHOUT_DATA = 12  # a GPU whose library we have no data on gets this much less of the search
+
+
+def gpus_of(gpu: Gpu | None) -> list[Gpu]:
+    """With none named, every architecture: first those whose library is known, and then the newest."""
+    if gpu is not None:
+        return [gpu]
+    every = [each.name for each in reversed(catalog.architectures()) if each.forms]
+    return [*filter(has_data, every), *itertools.filterfalse(has_data, every)]
+
+
+def operand_formats(case: Case, dtype: Format | None) -> tuple[Format, Format]:
+    return (dtype, dtype) if dtype else (as_format(case.a.dtype), as_format(case.b.dtype))
+
+
+def units_for(case: Case, dtype: Format | None, gpus: Sequence[Gpu]) -> list[Unit]:
+    """Every unit that could have made the result. PyTorch has an fp16 accumulator only for an fp16 result."""
+    formats, half = operand_formats(case, dtype), case.observed.dtype == FP16.dtype
+    units = [unit for gpu in gpus for unit in catalog.units_of(gpu) if (unit.a, unit.b) == formats]
+    named = isinstance(gpus[0], Unit)
+    return [u for u in units if named or u.accumulator in (FP32, FP64) or (half and u.accumulator == u.a == FP16)]
+
+
+def suspects(case: Case, dtype: Format | None, gpus: Sequence[Gpu]) -> Iterator[Fit]:
+    """Each unit with each plan once, with all the GPUs that have it."""
+    owners = [gpu for gpu in gpus if dtype == FP32 or units_for(case, dtype, [gpu])]
+    resolved: dict[tuple[Any, ...], dict[Unit, tuple[Unit, list[Gpu]]]] = {}
+
+    def units(plan: Plan) -> list[tuple[Unit, list[Gpu]]]:
+        key = (plan.instruction, plan.k, plan.accumulator)
+        if key not in resolved:
+            found = resolved[key] = {}
+            for gpu in owners:
+                try:
+                    unit = planned_unit(case.a, case.b, gpu, dtype, plan)
+                except BadValue:
+                    continue
+                alike = unit.replace(nan=0x7FFFFFFF) if plan.instruction == "fma" else unit
+                found.setdefault(alike, (unit, []))[1].append(gpu)
+        return list(resolved[key].values())
+
+    def ranked(plans: Iterator[Plan], known: bool) -> Iterator[tuple[int, Fit]]:
+        for place, plan in enumerate(plans):
+            for unit, having in units(plan):
+                if known == (len(gpus) == 1 or has_data(unit.architecture)):
+                    yield place * (1 if known else _WITHOUT_DATA), Fit(tuple(having), unit, plan, dtype)
+
+    chains = [plan for unit in units_for(case, dtype, gpus) for plan in _chains(case, unit)] + _by_hand(case, dtype)
+    first = (Fit(tuple(having), unit, plan, dtype) for plan in dict.fromkeys(chains) for unit, having in units(plan))
+    split = (
+        ranked(plans, known) for plans, known in zip(itertools.tee(_split(case, dtype)), (True, False), strict=True)
+    )
+    seen = set()
+    for fit in itertools.chain(first, (fit for _, fit in heapq.merge(*split, key=lambda each: each[0]))):
+        for each in _scalings(case, fit):
+            plan = each.plan
+            same = (each.unit, plan.splits, plan.tile, plan.conversion, plan.bias, plan.scaling)
+            if same not in seen:
+                seen.add(same)
+                yield each
+
+
+def _chains(case: Case, unit: Unit) -> Iterator[Plan]:
+    """One chain, with each thing that kernels do differently around it."""
+    if unit.instruction == "fma":
+        return
+    narrow = case.observed.itemsize == 2
+    places: Any = ["sum"] if case.bias is None or unit.a == FP64 else ["sum", "start", *["rounded"] * narrow]
+    conversions: Any = ["nearest_even", "nearest_away", "toward_zero"] if unit.a == TF32 else [None]
+    accumulator = FP32 if unit.accumulator == FP64 else unit.accumulator
+    for instruction, k in ((None, None), (unit.instruction, unit.k)):
+        for conversion, bias in itertools.product(conversions, places):
+            if bias != "start" or case.scale_a is None:
+                yield Plan((), instruction, k, accumulator, conversion=conversion, bias=bias)
+
+
+def _by_hand(case: Case, dtype: Format | None) -> list[Plan]:
+    """The two sums that a kernel with no matrix unit most simply makes."""
+    if dtype == FP64:
+        return []
+    plans = [Plan(instruction="fma", kernel="an in-order sum")]
+    return [*plans, Plan(pairwise(case.k), "fma", kernel="a pairwise sum")] if case.k <= _LONGEST_PAIRWISE else plans
+
+
+def _split(case: Case, dtype: Format | None) -> Iterator[Plan]:
+    operands, out = operand_formats(case, dtype)[0], as_format(case.observed.dtype)
+    if operands == FP64 or operands.specials == "none":
+        return
+    op: Any = "scaled_mm" if operands.word.itemsize == 1 else "linear"
+    out = out if op == "scaled_mm" or out == FP32 else natural_output(operands)
+    *_, m, n = case.observed.shape
+    call = Call(op, m, n, case.k, operands, bias=case.bias is not None, out_dtype=out)
+    for _, plan in candidates(call):
+        if case.scale_a is None or plan.bias in ("sum", "rounded"):
+            yield labelled(plan, output=None) if plan.output else plan
+
+
+def _scalings(case: Case, fit: Fit) -> Iterator[Fit]:
+    if case.scale_a is None:
+        yield fit
+        return
+    for scaling in ("joint", "b_first", *["a_first"] * (len(fit.plan.splits) < 2)):
+        yield Fit(fit.gpus, fit.unit, labelled(fit.plan, scaling=scaling), fit.dtype)

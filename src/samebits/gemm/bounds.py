@@ -1,0 +1,137 @@
+"""How far rounding can take a GPU's product from the exact one. docs/plans.md derives the bounds."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.formats.arrays import Array
+from samebits.formats.format import FP16, FP32, FP64, Format
+from samebits.units.arithmetic import AlignedSum, ComplementSum
+from samebits.units.unit import Unit
+
+_TILE = 64  # kernels that deal K out to short sums deal it in whole tiles of this many
+
+
+class Exact(NamedTuple):
+    """A call's values as float64: a is (..., M, K), b is (..., K, N), and the others broadcast to the result."""
+
+    a: Array
+    b: Array
+    bias: Array
+    factor: Array
+
+    def product(self) -> Array:
+        return np.asarray(self.a @ self.b * self.factor + self.bias)
+
+
+def rounding_bound(
+    x: Exact, units: Sequence[Unit], out: Format, *, operand_error: float = 0, slices: int = 0, nearest: bool = True
+) -> Array:
+    """The most by which any of the units, or fp32 additions, can miss each output, summing in any order.
+
+    It is Inf where a sum can overflow, and NaN where an operand's Inf or NaN reaches. Call it under np.errstate.
+
+    Args:
+        x: The operands.
+        units: Those with fewer bits than fp32 are taken to sum whole tiles, or neighbouring terms.
+        out: The result's format.
+        operand_error: The relative error with which each operand may have been converted.
+        slices: So many neighbouring runs of K may each be rounded to `out`, and their running total too.
+        nearest: Whether the result is rounded to nearest, and once. Otherwise it may be cut, before the bias too.
+    """
+    k, bias, factor = x.a.shape[-1], np.abs(x.bias), np.abs(x.factor)
+    a, b = _sizes(x.a, [u.a for u in units]), _sizes(x.b, [u.b for u in units])
+    size = a @ b * (1 + operand_error) ** 2
+    start = np.where(factor == 1, bias, 0)  # a bias can be inside the sum only where nothing scales it
+    short = [u for u in units if u.result_bits < FP32.fraction_bits]
+    tiles, run = _reaches(x, a, b) if short or slices else (size, size)
+
+    error = np.zeros(size.shape)
+    for unit in units:
+        bits = min(unit.result_bits, getattr(unit.sum, "alignment_bits", 52))
+        reach = (tiles if unit in short else size) + start
+        own = reach * math.expm1(min(_loss(unit, k), 40)) + k * _underflow(unit)
+        own = np.where(reach + own < unit.accumulator.largest, own, np.inf)
+        error = np.maximum(error, np.where(_never_rounds(x, size + start, bits, unit) & (operand_error == 0), 0, own))
+    error += size * (2 * operand_error + (k + 2) * 2.0**-52 * (error > 0))  # the second is for float64's own sums
+    for unit in (u for u in units if u.edges.flush_inputs):
+        error += np.where(np.abs(x.a) < _least(unit.a), a, 0) @ b + a @ np.where(np.abs(x.b) < _least(unit.b), b, 0)
+
+    step = 2.0 ** -(out.fraction_bits + 1)
+    if slices:
+        error += (run + start + error) * math.expm1(slices * step) + slices * step * _least(out)
+        error = np.where(run + start + error < out.largest, error, np.inf)
+    total = np.abs(x.a @ x.b) * factor
+    single = 2.0 ** -((FP64 if units[0].accumulator == FP64 else FP32).fraction_bits + 1)
+    error = error * factor
+    error += (total + error + bias) * single * (2 * (factor != 1) + (bias != 0))
+    result = np.abs(x.product()) + error
+    error += (result + _least(out)) * step if nearest else (2 * result + 2 * total * (bias != 0) + _least(out)) * step
+    return np.where(np.isfinite(size + bias + factor), np.where(result < out.largest, error, np.inf), np.nan)
+
+
+def outside(observed: Array, exact: Array, bound: Array, out: Format) -> Array:
+    """Where no rounding gives the observed value. An 8-bit result saturates, so even an Inf can be finite there."""
+    spoilt = np.isfinite(observed) & (out.word.itemsize > 1)
+    return np.where(np.isnan(bound), spoilt, ~(np.abs(observed - exact) <= bound) & np.isfinite(bound))
+
+
+def _least(format: Format) -> float:
+    """The least normal value."""
+    return 2.0**format.min_exponent
+
+
+def _sizes(x: Array, formats: Sequence[Format]) -> Array:
+    """A unit aligns to a subnormal operand as if it were the least normal one."""
+    return np.where(x == 0, 0, np.maximum(np.abs(x), max(map(_least, formats))))
+
+
+def _loss(unit: Unit, k: int) -> float:
+    """What all the steps of a sum can lose, as a share of the largest value that any of them meets."""
+    rule, last = unit.sum, 2.0**-unit.result_bits
+    if unit.accumulator == FP64:
+        return k * last
+    cut = 2.0 ** -min(getattr(rule, "alignment_bits", 24), getattr(rule, "sum_bits", 400))
+    cut *= 1 if isinstance(rule, AlignedSum) else 3
+    blocks = k / min(rule.block, 4 if unit.result_bits == FP32.fraction_bits else rule.block) + 2
+    return k * (cut + 2.0**-24) + blocks * (cut + last)
+
+
+def _underflow(unit: Unit) -> float:
+    flushed = unit.edges.flush_results
+    return 2 * _least(unit.accumulator) * 2.0 ** (0 if flushed else -unit.accumulator.fraction_bits)
+
+
+def _never_rounds(x: Exact, size: Array, bits: int, unit: Unit) -> Array:
+    """Terms that are all multiples of one power of two, and whose sizes add up to few enough of those, are summed
+    exactly in any order. Ones' complement is exact only without negative terms."""
+    grid = _grid(x.a).min(-1, keepdims=True, initial=np.inf) * _grid(x.b).min(-2, keepdims=True, initial=np.inf)
+    grid = np.minimum(grid, _grid(x.bias))
+    exact = (size < grid * 2.0**bits) & (grid >= _least(FP16 if unit.accumulator == FP16 else FP32))
+    if isinstance(unit.sum, ComplementSum):
+        exact &= ~(np.signbit(x.a).any(-1, keepdims=True) | np.signbit(x.b).any(-2, keepdims=True) | (x.bias < 0))
+    return np.asarray(exact & (size < unit.accumulator.largest))
+
+
+def _grid(x: Array) -> Array:
+    """Each value's lowest set bit; Inf for a zero."""
+    fraction, exponent = np.frexp(np.where(np.isfinite(x), x, 0))
+    whole = np.ldexp(np.abs(fraction), 53).astype(np.int64)
+    return np.where(whole == 0, np.inf, np.ldexp((whole & -whole).astype(np.float64), exponent - 53))
+
+
+def _reaches(x: Exact, a: Array, b: Array) -> tuple[Array, Array]:
+    """The most that a sum of any tiles can be, and of any neighbouring ones, with part of a tile at each end."""
+    total = high = low = spread = within = np.zeros(())
+    for tile in _tiles(a.shape[-1]):
+        part, size = x.a[..., tile] @ x.b[..., tile, :], a[..., tile] @ b[..., tile, :]
+        total, spread, within = total + part, spread + np.abs(part), np.maximum(within, size + np.abs(part))
+        high, low = np.maximum(high, total), np.minimum(low, total)
+    whole = a @ b
+    return np.minimum((spread + np.abs(total)) / 2 + within, whole), np.minimum(high - low + within, whole)
+
+
+def _tiles(k: int) -> Iterator[slice]:
+    return (slice(first, first + _TILE) for first in range(0, k, _TILE))

@@ -1,0 +1,1 @@
+"""Plans: how kernels string instructions together, and which one a library chooses."""

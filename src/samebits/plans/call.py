@@ -1,0 +1,84 @@
+"""A Call: all that PyTorch's choice of kernel depends on, for operands that are dense and aligned."""
+
+import operator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from samebits.errors import BadValue
+from samebits.formats.format import BF16, FORMATS, FP16, FP32, Format, as_format
+from samebits.plans.plan import MAX_TERMS
+from samebits.units.arithmetic import check_choice, check_range
+
+Operation: TypeAlias = Literal["mm", "linear", "scaled_mm"]
+FP8_FORMATS = tuple(f for f in FORMATS if f.exponent_bits + f.fraction_bits == 7)
+_SWITCHES = ("bias", "fast_accum", "row_scales", "transposed_a")
+
+
+def natural_output(operands: Format) -> Format:
+    """The format of a product that does not ask for one."""
+    return operands if operands.word.itemsize in (2, 8) else FP32
+
+
+@dataclass(frozen=True)
+class Call:
+    """An (m, k) by (k, n) product. `plan_for` describes the arguments. `out_dtype` is then always a format."""
+
+    op: Operation
+    m: int
+    n: int
+    k: int
+    dtype: Any
+    _: KW_ONLY
+    bias: bool = False
+    out_dtype: Any = None
+    fast_accum: bool = False
+    row_scales: bool = False
+    batch: int = 1
+    transposed_a: bool = False
+
+    def __post_init__(self) -> None:
+        def put(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        check_choice("op", self.op, get_args(Operation))
+        for name in ("m", "n", "k", "batch"):
+            if isinstance(getattr(self, name), np.integer):
+                put(name, operator.index(getattr(self, name)))
+            check_range(name, getattr(self, name), 1, MAX_TERMS)
+        for name in _SWITCHES:
+            if isinstance(getattr(self, name), np.bool):
+                put(name, bool(getattr(self, name)))
+            check_choice(name, getattr(self, name), (False, True))
+        put("dtype", as_format(self.dtype))
+        put("out_dtype", natural_output(self.dtype) if self.out_dtype is None else as_format(self.out_dtype))
+        put("transposed_a", self.transposed_a and self.m > 1 and self.k > 1)
+        self._check_formats()
+
+    def _check_formats(self) -> None:
+        if self.op == "scaled_mm":
+            if self.dtype not in FP8_FORMATS:
+                raise BadValue(f"scaled_mm takes fp8 operands, not {self.dtype}")
+            check_choice("out_dtype", self.out_dtype, (FP32, BF16, FP16, *FP8_FORMATS))
+            if self.batch > 1 or self.transposed_a:
+                raise BadValue("scaled_mm takes one row-major a")
+            return
+        if self.dtype.word.itemsize == 1:
+            raise BadValue(f"{self.op} takes no {self.dtype} operands; fp8 goes through scaled_mm")
+        if self.fast_accum or self.row_scales:
+            raise BadValue(f"fast_accum and row_scales belong to scaled_mm, not to {self.op}")
+        natural = natural_output(self.dtype)
+        check_choice(
+            f"out_dtype for {self.dtype}", self.out_dtype, (natural, FP32) if FP32.holds(natural) else (natural,)
+        )
+
+    @property
+    def transposed_b(self) -> bool:
+        """Whether b lies in memory as (n, k)."""
+        return self.op != "mm"
+
+    def __str__(self) -> str:
+        formats = f"{self.dtype}" + f" to {self.out_dtype}" * (self.out_dtype != natural_output(self.dtype))
+        sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
+        return " ".join([self.op, formats, sizes, *(name for name in _SWITCHES if getattr(self, name))])

@@ -1,0 +1,89 @@
+"""Every plan that a library's kernel might follow, for when nothing says which kernel ran."""
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from samebits.formats.format import FP32, TF32
+from samebits.plans.call import Call
+from samebits.plans.plan import Plan
+from samebits.plans.recipes import Merge, Recipe, plan_of
+
+_MOST_SLICES = 264  # two blocks for each of an H100's multiprocessors
+_FEW_LINES = 16  # cuBLAS takes kernels for a few rows up to this many
+_DOT_BLOCKS = (16, 31, 32, 496, 64, 33, 128, 66, 8, 114, 28, 264, 124, 132, 9)  # as often as an H100 takes them
+
+_Ranked = Iterator[tuple[float, Recipe, Call]]
+
+
+def candidates(call: Call) -> Iterator[tuple[Recipe, Plan]]:
+    """Without repeats, the commonest first. The call's m and n may be those of a sample of its outputs."""
+    families = [*_ordinary_cores(call), *(() if call.dtype == FP32 else _matrix_unit(call))]
+    seen = set()
+    for _, recipe, variant in heapq.merge(*families, key=lambda each: each[0]):
+        if (plan := plan_of(recipe, variant)) not in seen:
+            seen.add(plan)
+            yield recipe, plan
+
+
+def _family(call: Call, rarity: float, recipe: Recipe, counts: Iterable[int], merges: Sequence[Merge] = ()) -> _Ranked:
+    for place, count in enumerate(counts):
+        for merge in merges if merges and count > 1 else (recipe.merge,):
+            bias = recipe.bias if count == 1 or recipe.family in ("nvjet", "xmma", "dot", "stream-k") else "rounded"
+            changed = recipe._replace(slices=count, merge=merge, bias="first" if merge == "serial" else bias)
+            yield rarity * (place + 1), changed, call
+
+
+def _counts(k: int, grain: int, most: int = _MOST_SLICES) -> list[int]:
+    """The numbers of slices that give different lengths."""
+    grains = -(-k // grain)
+    return [next(alike) for _, alike in itertools.groupby(range(1, most + 1), lambda count: -(-grains // count))]
+
+
+def _matrix_unit(call: Call) -> Iterator[_Ranked]:
+    if call.op == "scaled_mm":
+        for promote in (1, 0):
+            yield _family(call, 1, Recipe("nvjet", (128, promote)), _counts(call.k, 128))
+            yield _family(call, 8, Recipe("xmma", (64, 0, promote)), range(1, 33), ("fp32", "paired"))
+        return
+    wide, merges = call.dtype == TF32, _merges(call)
+    line = 32 if wide else 64
+    yield _family(call, 1, Recipe("nvjet", (line, 0)), _counts(call.k, line))
+    unaligned = dataclasses.replace(call, op="mm", m=2, transposed_a=True)
+    for k, tile in ((8, 16), (8, 32)) if wide else ((8, 32), (16, 64), (16, 128), (16, 32)):
+        grain = line // 8 if call.k % line else line
+        yield _family(call, 2, Recipe("cutlass", (k, tile)), _counts(call.k, grain), merges)
+        yield _family(unaligned, 40, Recipe("cutlass", (k, tile)), _counts(call.k, line // 8), merges)
+    yield _family(call, 6 if wide else 60, Recipe("stream-k", (line,)), range(2, 17))
+    yield _family(call, 6 if wide else 60, Recipe("xmma", (64, 0, 0)), range(2, 65), ("fp32", "paired"))
+    for warps in () if wide else (1, 2):
+        yield _family(call, 12, Recipe("ampere", (warps,)), _counts(call.k, 64, 32), merges)
+
+
+def _ordinary_cores(call: Call) -> Iterator[_Ranked]:
+    if call.op == "scaled_mm":
+        return
+    yield _family(call, 10, Recipe("sgemm"), _counts(call.k, 8, 64) if call.dtype == FP32 else [1])
+    if call.dtype == FP32:
+        yield _family(call, 1, Recipe("cutlass", (1, 1)), _counts(call.k, 4 if call.k % 32 else 32), _merges(call))
+        yield _family(call, 2, Recipe("xmma", (8, 1, 0)), range(2, _MOST_SLICES + 1), ("fp32", "paired"))
+    if min(call.m, call.n) <= _FEW_LINES:
+        for recipe in (Recipe("gemmSN_TN", (16, 16)), Recipe("gemmSN_NN", (2, 256)), Recipe("gemmSN_NN", (4, 128))):
+            yield _family(call, 2, recipe, [1])
+    if min(call.m, call.n) > 1:
+        return
+    counts = _counts(call.k, 1, 66)
+    yield _family(call, 2, Recipe("gemv2T", (16, 32)), counts)
+    for numbers in ((1, 256), (1, 512), (2, 256), (4, 128), (32, 16)):
+        yield _family(call, 10, Recipe("gemv2N", numbers), [1])
+    for lanes, run in itertools.product((32, 16, 8, 4, 2), (1, 0)):
+        yield _family(call, 2 if lanes > 8 else 8, Recipe("gemvx", (lanes, run)), counts)
+    for lanes in range(32, 3, -1):
+        yield _family(call, 2 if lanes == 32 else 20, Recipe("gemvx", (lanes, 4)), [1])
+    for run in (2, 1):
+        yield _family(call, 4, Recipe("dot", (run,)), _DOT_BLOCKS)
+
+
+def _merges(call: Call) -> tuple[Merge, ...]:
+    return ("fp32", "output", "serial") if call.bias or call.out_dtype != FP32 else ("fp32",)

@@ -1,0 +1,125 @@
+"""Which plan PyTorch follows for a call, with no GPU at hand."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from samebits.formats.format import FP32, TF32
+from samebits.plans.call import Call, Operation, natural_output
+from samebits.plans.model import Model
+from samebits.plans.plan import Plan, Split, labelled
+from samebits.plans.recipes import PROMOTION, plan_of
+from samebits.plans.store import as_plans
+from samebits.plans.table import Table
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+from samebits.units.unit import Unit
+
+PlanSource: TypeAlias = Mapping[Call, Plan] | str | os.PathLike[str] | None
+
+_DATA = Path(__file__).parent / "data"
+
+
+def plan_for(
+    op: Operation,
+    m: int,
+    n: int,
+    k: int,
+    dtype: Any,
+    *,
+    gpu: Gpu,
+    bias: bool = False,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    row_scales: bool = False,
+    batch: int = 1,
+    transposed_a: bool = False,
+    plans: PlanSource = None,
+) -> Plan:
+    """The plan that PyTorch, with its default settings, follows for an (m, k) by (k, n) product on a GPU.
+
+    Its `evidence` is `recorded` if this very call was captured, `predicted` if a model of other calls on the
+    GPU chose it, and `assumed` for a GPU with no data.
+
+    Args:
+        op: `mm` is `a @ b` with a row-major b. `linear` and `scaled_mm` have b stored as (n, k).
+        m: Rows of the result; for `linear`, all the leading dimensions together.
+        n: Its columns.
+        k: The length of each sum.
+        dtype: The operands' format. `tf32` is float32 with `allow_tf32`, and `fp32` is without.
+        gpu: As for `matmul`.
+        bias: Whether the call adds a vector of n, as `addmm` and `linear` can.
+        out_dtype: As for `matmul`.
+        fast_accum: `scaled_mm`'s `use_fast_accum`.
+        row_scales: Whether `scaled_mm` has a scale for each row and column.
+        batch: Above 1, the call is a `bmm` of so many matrices.
+        transposed_a: Whether a is stored as (k, m), as for the gradient of a weight.
+        plans: Captured plans, or the path of their file, which come before all else.
+    """
+    switches = {"bias": bias, "fast_accum": fast_accum, "row_scales": row_scales, "transposed_a": transposed_a}
+    call = Call(op, m, n, k, dtype, out_dtype=out_dtype, batch=batch, **switches)
+    return as_plans(plans).get(call) or library_plan(call, gpu)
+
+
+def library_plan(call: Call, gpu: Gpu) -> Plan:
+    units = catalog.units_of(gpu)
+    if not isinstance(gpu, str) or catalog.is_path(gpu):
+        return assumed_plan(call, gpu)
+    return _known(call, gpu, units[0].architecture)
+
+
+@functools.lru_cache(maxsize=4096)
+def _known(call: Call, gpu: str, architecture: str) -> Plan:
+    assumed = assumed_plan(call, gpu)  # which also checks that the GPU has the format
+    folder, names = _catalogue().get(architecture, (None, ()))
+    if folder is None or call.dtype.scale or not FP32.holds(call.dtype):
+        return assumed
+    table = _table(folder)
+    recipe = table.get(call)
+    plan = plan_of(recipe, call) if recipe else _model(folder).predict(call)
+    same_card = _plain(gpu) in (*names, _plain(table.gpu))
+    evidence = "assumed" if not same_card else "recorded" if recipe else "predicted"
+    return labelled(plan, evidence=evidence, gpu=table.gpu, library=table.library)
+
+
+def assumed_plan(call: Call, gpu: Gpu) -> Plan:
+    """One chain, which is the commonest plan of every library, and the same for every shape."""
+    if call.dtype == FP32:
+        units = catalog.units_of(gpu)
+        return Plan(instruction=None if any(u.a == FP32 and u.instruction != "fma" for u in units) else "fma")
+    unit: Unit = catalog.unit(gpu, call.dtype)
+    short = call.op == "scaled_mm" and unit.result_bits < FP32.fraction_bits
+    return Plan(
+        (Split(PROMOTION),) if short and not call.fast_accum else (),
+        conversion="nearest_even" if call.dtype == TF32 else None,
+        scaling="b_first" if call.row_scales else None,
+        output=None if call.out_dtype == natural_output(call.dtype) else call.out_dtype,
+    )
+
+
+def has_data(architecture: str) -> bool:
+    return architecture in _catalogue()
+
+
+def _plain(name: str) -> str:
+    return "".join(re.findall("[a-z0-9]+", name.lower())).removeprefix("nvidia")
+
+
+@functools.cache
+def _catalogue() -> dict[str, tuple[Path, tuple[str, ...]]]:
+    """Each folder of data is named for its card. The architecture's own names stand for that card."""
+    found = ((folder, catalog.architecture(folder.name)) for folder in _DATA.iterdir() if folder.is_dir())
+    return {each.name: (folder, tuple(map(_plain, (folder.name, each.name, *each.aliases)))) for folder, each in found}
+
+
+@functools.cache
+def _table(folder: Path) -> Table:
+    return Table(folder / "table.npz")
+
+
+@functools.cache
+def _model(folder: Path) -> Model:
+    return Model(folder / "model.npz")

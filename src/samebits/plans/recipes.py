@@ -1,0 +1,149 @@
+"""The families of library kernels, as rules that give a Plan for any K. docs/plans.md has their sources."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+from samebits.formats.format import FP32, TF32
+from samebits.plans.call import Call, natural_output
+from samebits.plans.plan import BiasPlace, Plan, Split
+
+Merge: TypeAlias = Literal["fp32", "output", "serial", "paired"]
+"""How split-K's parts meet: in fp32; each rounded to the result's format; added into the result one by
+one; or the last first, and then the rest in pairs."""
+
+PROMOTION = 128
+"""Terms of fp8 after which cuBLAS adds the unit's short sum into a full fp32 one, unless told to be fast."""
+
+
+class Recipe(NamedTuple):
+    """A kernel, as far as the bits go. `numbers` are the further arguments of its family's function."""
+
+    family: str
+    numbers: tuple[int, ...] = ()
+    slices: int = 1
+    merge: Merge = "fp32"
+    bias: BiasPlace = "sum"
+
+
+class _Steps(NamedTuple):
+    splits: list[Split]
+    instruction: str | None = None
+    k: int | None = None
+    tile: int | None = None
+
+
+def plan_of(recipe: Recipe, call: Call) -> Plan:
+    """The shortest plan that says it: what this K and this output make idle is left out."""
+    splits, instruction, k, tile = _FAMILIES[recipe.family](call, recipe, *recipe.numbers)
+    kept, length = [], call.k
+    for split in splits:
+        pieces = _over(length, split.size)
+        if min(pieces, split.ways or pieces) > 1:
+            kept.append(split)
+            length = min(length, split.size * (_over(pieces, split.ways) if split.ways else 1))
+    lengths = (call.k, kept[0].size) if kept else (call.k,)
+    if tile and k and len(kept) < 2 and all(n % k == 0 or (n < tile and n == call.k) for n in lengths):
+        tile = None
+    idle = not call.bias or (call.out_dtype == FP32 if recipe.bias == "rounded" else not kept)
+    return Plan(
+        tuple(kept),
+        instruction,
+        k,
+        tile=tile,
+        conversion="nearest_even" if call.dtype == TF32 and instruction != "fma" else None,
+        bias="sum" if idle else recipe.bias,
+        scaling="b_first" if call.row_scales else None,
+        output=None if call.out_dtype == natural_output(call.dtype) else call.out_dtype,
+        kernel=recipe.family,
+    )
+
+
+def _over(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def _slices(call: Call, recipe: Recipe, grain: int) -> Split:
+    narrow = call.out_dtype if call.out_dtype.word.itemsize == 2 else FP32
+    return Split(
+        _over(_over(call.k, recipe.slices), grain) * grain,
+        partial=narrow if recipe.merge == "output" else FP32,
+        running=narrow if recipe.merge == "serial" else FP32,
+    )
+
+
+def _halving(lanes: int) -> tuple[int, ...]:
+    return tuple(1 << power for power in range((lanes - 1).bit_length() - 1, 0, -1))
+
+
+def _promoted(promote: int) -> list[Split]:
+    return [Split(PROMOTION)] * promote
+
+
+def _nvjet(call: Call, recipe: Recipe, tile: int, promote: int) -> _Steps:
+    return _Steps([_slices(call, recipe, tile), *_promoted(promote)])
+
+
+def _ampere(call: Call, recipe: Recipe, warps: int) -> _Steps:
+    """Each of the warps along K takes 32 of every tile."""
+    return _Steps([_slices(call, recipe, 64), Split(32, warps)])
+
+
+def _cutlass(call: Call, recipe: Recipe, k: int, tile: int) -> _Steps:
+    """Slices are whole 128 bytes if K is and an operand is contiguous along it, and otherwise whole 16 bytes."""
+    line = 128 // call.dtype.word.itemsize
+    aligned = call.k % line == 0 and (call.transposed_b or not call.transposed_a)
+    splits = [_slices(call, recipe, line if aligned else line // 8)]
+    return _Steps(splits, "fma") if k == 1 else _Steps(splits, "mma", k, tile)
+
+
+def _xmma(call: Call, recipe: Recipe, tile: int, fma: int, promote: int) -> _Steps:
+    split = Split(tile, recipe.slices)
+    if recipe.merge == "paired" and recipe.slices > 2:
+        split = Split(tile, recipe.slices, folds=(_over(recipe.slices, 2),), order="last_first")
+    return _Steps([split, *_promoted(promote)], "fma" if fma else None)
+
+
+def _stream_k(call: Call, recipe: Recipe, tile: int) -> _Steps:
+    if recipe.slices == 2 and _over(call.k, tile) % 2 == 0:  # two halves add alike in either order
+        return _Steps([_slices(call, recipe, tile)])
+    return _Steps([Split(tile, recipe.slices, balanced=True, order="descending")])
+
+
+def _sgemm(call: Call, recipe: Recipe) -> _Steps:
+    return _Steps([_slices(call, recipe, 8)], "fma")
+
+
+def _pieces(call: Call, recipe: Recipe, count: int, chain: int) -> _Steps:
+    slices = _slices(call, recipe, 1)
+    return _Steps([slices, Split(_over(slices.size, count)), Split(chain)], "fma")
+
+
+def _lanes(call: Call, recipe: Recipe, lanes: int, chain: int) -> _Steps:
+    return _Steps([_slices(call, recipe, 1), Split(1, lanes), Split(chain)], "fma")
+
+
+def _gemvx(call: Call, recipe: Recipe, lanes: int, run: int) -> _Steps:
+    """A run of 0 is an equal share of the slice, up to 64."""
+    slices = _slices(call, recipe, 1)
+    return _Steps([slices, Split(run or min(64, _over(slices.size, lanes)), lanes, folds=_halving(lanes))], "fma")
+
+
+def _dot(call: Call, recipe: Recipe, run: int) -> _Steps:
+    blocks = Split(128 * run, recipe.slices, folds=(128, 64, 32, 4))
+    return _Steps([blocks, Split(run, 128, folds=_halving(128)), Split(1, run)], "fma")
+
+
+_FAMILIES: dict[str, Callable[..., _Steps]] = {
+    "nvjet": _nvjet,
+    "ampere": _ampere,
+    "cutlass": _cutlass,
+    "xmma": _xmma,
+    "stream-k": _stream_k,
+    "sgemm": _sgemm,
+    "gemmSN_NN": _pieces,
+    "gemv2N": _pieces,
+    "gemmSN_TN": _lanes,
+    "gemv2T": _lanes,
+    "gemvx": _gemvx,
+    "dot": _dot,
+}

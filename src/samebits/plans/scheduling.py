@@ -1,0 +1,137 @@
+"""From a Plan to the unit and the Schedule that an engine runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from samebits.engines.schedule import NARROW_FORMATS, PADDING, Op, Schedule, Source, scheduled
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.formats.format import FP32, FP64, TF32, Format
+from samebits.plans.plan import Plan, Scaling, Split
+from samebits.units.arithmetic import Edges, FusedSum
+from samebits.units.unit import Unit
+
+Emit: TypeAlias = Callable[[], None]
+"""Writes the actions that leave one more value on the stack."""
+
+_CACHED_TERMS = 1 << 17
+_SCALING: dict[Scaling, list[tuple[Op, int]]] = {
+    "joint": [(Op.PUSH, Source.A_FACTOR), (Op.MULTIPLY, Source.B_FACTOR), (Op.MULTIPLY, Source.POP)],
+    "a_first": [(Op.MULTIPLY, Source.A_FACTOR), (Op.MULTIPLY, Source.B_FACTOR)],
+    "b_first": [(Op.MULTIPLY, Source.B_FACTOR), (Op.MULTIPLY, Source.A_FACTOR)],
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _fma(a: Format, b: Format, nan: int, architecture: str) -> Unit:
+    edges = Edges(nan, negative_zero=True)
+    return Unit(a, b, FP32, 1, FusedSum(1), edges, architecture=architecture, instruction="fma", source="IEEE 754")
+
+
+def ordinary_cores(a: Format, b: Format, neighbour: Unit) -> Unit:
+    """The fp32 multiply-add of the GPU that has the neighbour. What would be tf32 stays float32."""
+    if a.scale or b.scale:
+        raise BadValue(f"the ordinary cores take no {a if a.scale else b}")
+    return _fma(FP32 if a == TF32 else a, FP32 if b == TF32 else b, neighbour.edges.nan, neighbour.architecture)
+
+
+def schedule_of(plan: Plan, unit: Unit, k: int, out: Format, bias: bool, scaling: Scaling | None) -> Schedule | None:
+    """None if it is what an engine does with no plan."""
+    place = plan.bias if bias else None
+    if not (plan.splits or plan.tile or scaling or place in ("rounded", "start")):
+        return None
+    if unit.a.scale or unit.accumulator == FP64:
+        raise BadValue(f"{unit.a} runs only as one ascending chain, with the bias last")
+    if scaling and place in ("start", "first", "last"):
+        raise BadValue("scales cannot follow a bias that the plan adds before the sum is complete")
+    write = _remembered if k <= _CACHED_TERMS else _written
+    return write(plan, unit.k, unit.accumulator, k, out, bias, scaling)
+
+
+def _written(
+    plan: Plan, step: int, accumulator: Format, k: int, out: Format, bias: bool, scaling: Scaling | None
+) -> Schedule:
+    place = plan.bias if bias else None
+    if place in ("first", "last") and not plan.splits:
+        place = "sum"
+    writer = _Writer(plan, step, accumulator, place)
+    writer.sum(np.arange(k), 0)
+    writer.actions += _SCALING[scaling] if scaling else []
+    if place == "rounded":
+        writer.round(out)
+    if place in ("sum", "rounded"):
+        writer.actions.append((Op.ADD, Source.BIAS))
+    return scheduled(writer.actions, writer.terms)
+
+
+_remembered = functools.lru_cache(maxsize=64)(_written)
+
+
+class _Writer:
+    def __init__(self, plan: Plan, step: int, accumulator: Format, bias: str | None) -> None:
+        self.plan, self.step, self.accumulator, self.bias = plan, step, accumulator, bias
+        self.actions: list[tuple[Op, int]] = []
+        self.terms: list[Array] = []
+
+    def sum(self, ks: Array, level: int) -> None:
+        if level == len(self.plan.splits):
+            return self.chain(ks)
+        split = self.plan.splits[level]
+        parts = _parts(ks, split)
+        with_bias = {"first": 0, "last": len(parts) - 1}.get(self.bias or "") if level == 0 else None
+
+        def part(index: int) -> None:
+            self.sum(parts[index], level + 1)
+            if index == with_bias:
+                self.actions.append((Op.ADD, Source.BIAS))
+            self.round(split.partial)
+
+        sums: list[Emit] = [functools.partial(part, index) for index in range(len(parts))]
+        aside = [sums.pop()] if split.order == "last_first" and len(sums) == (split.ways or len(sums)) else []
+        for width in split.folds:
+            if width < len(sums):
+                sums = [functools.partial(self.total, sums[i::width], FP32) for i in range(width)]
+        return self.total(sums[::-1] if split.order == "descending" else aside + sums, split.running)
+
+    def total(self, sums: Sequence[Emit], running: Format) -> None:
+        for index, emit in enumerate(sums):
+            emit()
+            if index:
+                self.actions.append((Op.ADD, Source.POP))
+            self.round(running)
+
+    def chain(self, ks: Array) -> None:
+        if self.bias == "start" and not self.actions:
+            self.actions.append((Op.PUSH, Source.BIAS))
+            self.round(self.accumulator)
+        else:
+            self.actions.append((Op.PUSH, Source.ZERO))
+        first = len(ks) % self.plan.tile if self.plan.tile else 0
+        count = 0
+        for run in (ks[:first], ks[first:]) if first else (ks,):
+            padding = -len(run) % self.step
+            self.terms += [run, np.full(padding, PADDING)] if padding else [run]
+            count += len(run) + padding
+        if count:
+            self.actions.append((Op.CHAIN, count))
+
+    def round(self, format: Format) -> None:
+        if format is not FP32 and format in NARROW_FORMATS:
+            self.actions.append((Op.ROUND, NARROW_FORMATS.index(format)))
+
+
+def _parts(ks: Array, split: Split) -> list[Array]:
+    """Those that have any terms; or one that has none."""
+    size, pieces = split.size, -(-len(ks) // split.size)
+    ways = min(split.ways or pieces, pieces)
+    if ways == pieces:
+        return [ks[i : i + size] for i in range(0, len(ks), size)] or [ks]
+    if split.balanced:
+        return [ks[size * (pieces * i // ways) : size * (pieces * (i + 1) // ways)] for i in range(ways)]
+    if size == 1:
+        return [ks[i::ways] for i in range(ways)]
+    rounds = np.concatenate([ks, np.full(-len(ks) % (size * ways), PADDING)]).reshape(-1, ways, size)
+    return [part[part != PADDING] for part in rounds.transpose(1, 0, 2)]

@@ -1,0 +1,87 @@
+"""Plans for particular calls, and the file that holds them."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from samebits.atomic import replacing
+from samebits.errors import BadFile, BadType, BadValue, SamebitsError
+from samebits.plans.call import Call
+from samebits.plans.plan import Plan, plan_from
+from samebits.plans.tables import MAX_BYTES, VERSION, as_table, check_version, from_table, parse
+from samebits.units.storage import check_keys
+
+
+class Plans(Mapping[Call, Plan]):
+    """The plan of each of some calls, as `capture_plans` finds them. `plans | more` joins two, and `more` wins."""
+
+    def __init__(self, entries: Mapping[Call, Plan] | Iterable[tuple[Call, Plan]] = ()) -> None:
+        self._entries = dict(entries)
+        if not all(isinstance(call, Call) and isinstance(plan, Plan) for call, plan in self._entries.items()):
+            raise BadType("Plans maps each sb.Call to an sb.Plan")
+
+    def __getitem__(self, call: Call) -> Plan:
+        return self._entries[call]
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __or__(self, more: Mapping[Call, Plan]) -> "Plans":
+        return Plans({**self, **more})
+
+    def __repr__(self) -> str:
+        return f"<Plans for {len(self)} call{'s' * (len(self) != 1)}>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, with one call to a line."""
+        lines = ",\n".join(json.dumps({"call": as_table(call), "plan": as_table(plan)}) for call, plan in self.items())
+        data = f'{{"version": {VERSION}, "plans": [\n{lines}\n]}}\n'.encode()
+        if len(data) > MAX_BYTES:
+            raise BadFile(f"cannot write {path}: a plan file is at most {MAX_BYTES >> 20} MiB")
+        with replacing(Path(path)) as stream:
+            stream.write(data)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plans":
+        found = read_plans(path)
+        if isinstance(found, Plan):
+            raise BadFile(f"{path}: it holds one plan and no calls; sb.Plan.from_json reads that")
+        return found
+
+
+def read_plans(path: str | os.PathLike[str]) -> Plans | Plan:
+    """A file of calls and their plans, or of one plan's JSON."""
+    try:
+        with Path(path).open("rb") as stream:
+            document = check_version(parse(stream.read(MAX_BYTES + 1)))
+        if "plans" not in document:
+            return plan_from(document)
+        check_keys(document, ["version", "plans"], "a plan file")
+        if not isinstance(document["plans"], list):
+            raise BadValue("plans must be a list")
+        return Plans(_entry(number, entry) for number, entry in enumerate(document["plans"], 1))
+    except OSError as error:
+        raise BadFile(f"{path}: {error.strerror or error}") from None
+    except (SamebitsError, ValueError) as error:
+        raise BadFile(f"{path}: {error}") from None
+
+
+def _entry(number: int, entry: object) -> tuple[Call, Plan]:
+    if not isinstance(entry, dict) or sorted(entry) != ["call", "plan"]:
+        raise BadValue(f"entry {number} must have a call and a plan, and nothing else")
+    try:
+        return from_table(Call, entry["call"]), plan_from(entry["plan"])
+    except SamebitsError as error:
+        raise BadValue(f"entry {number}: {error}") from None
+
+
+def as_plans(plans: object) -> Mapping[Call, Plan]:
+    if isinstance(plans, str | os.PathLike):
+        return Plans.load(plans)
+    if plans is not None and not isinstance(plans, Mapping):
+        raise BadType(f"plans must be sb.Plans or the path of a plan file, not {type(plans).__name__}")
+    return plans if isinstance(plans, Plans) else Plans(plans or ())

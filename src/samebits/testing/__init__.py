@@ -1,0 +1,7 @@
+"""Tests of matrix products that need no tolerance and no GPU. docs/testing.md is the guide."""
+
+from samebits.testing.assertions import assert_bits_equal, assert_matmul, assert_within_bound
+from samebits.testing.inputs import KINDS, hard_inputs
+from samebits.testing.triton import triton_interpreter
+
+__all__ = ["KINDS", "assert_bits_equal", "assert_matmul", "assert_within_bound", "hard_inputs", "triton_interpreter"]

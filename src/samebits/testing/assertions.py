@@ -1,0 +1,171 @@
+"""Assertions whose failures say where, by how much, and in which bits."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from samebits.compiled import in_default_fp_state
+from samebits.errors import BadType, BadValue
+from samebits.formats.arrays import Array, to_numpy
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP32, FP64, TF32, as_format, format_of
+from samebits.gemm.bounds import outside, rounding_bound
+from samebits.gemm.case import Case, gather
+from samebits.gemm.comparing import ulps
+from samebits.gemm.products import unit_for
+from samebits.gemm.shapes import result_shape
+from samebits.plans.plan import MAX_TERMS, Plan
+from samebits.plans.scheduling import ordinary_cores
+from samebits.units import catalog
+from samebits.units.arithmetic import check_range
+from samebits.units.catalog import Gpu
+
+_WHOLE_WORK = 1 << 32  # multiply-adds that take a fraction of a second
+
+
+def assert_bits_equal(actual: Any, expected: Any, *, message: str = "") -> None:
+    """Fail unless two arrays or tensors have one type, one shape and the same bits, NaNs and signs of zero too."""
+    __tracebackhide__ = True
+    x, y = to_numpy(actual, "actual"), to_numpy(expected, "expected")
+    if found := _mismatch(x, y):
+        raise AssertionError(f"{message}: {found}" if message else found)
+
+
+@in_default_fp_state
+def _mismatch(x: Array, y: Array, places: list[Array] | None = None) -> str | None:
+    """`places` gives, for each axis, where the arrays' indices lie in a larger one."""
+    if x.dtype != y.dtype:
+        return f"the type is {x.dtype.name}, not {y.dtype.name}"
+    if x.shape != y.shape:
+        return f"the shape is {x.shape}, not {y.shape}"
+    if x.itemsize > 8 or x.dtype == object:
+        raise BadType(f"{x.dtype.name} has no fixed bits to compare")
+    differing = x.view(f"u{x.itemsize}") != y.view(f"u{x.itemsize}")
+    if not differing.any():
+        return None
+    at = np.unravel_index(differing.argmax(), x.shape)
+    index = [int(places[axis][i] if places else i) for axis, i in enumerate(at)]
+    p, q, size = x[differing], y[differing], ""
+    if format := format_of(x.dtype):
+        numbers = (p == p) & (q == q)
+        most, nans = int(ulps(p[numbers], q[numbers], format).max(initial=0)), np.count_nonzero(~numbers)
+        size = (
+            f", by at most {most:,} ulp{'s' * (most != 1)}" if most else ", in the sign of zero" * bool(numbers.any())
+        )
+        size += f", and {nans:,} of them with a NaN" * bool(nans)
+    got, wanted = (f"{each[0].item()!r} (0x{each[:1].view(f'u{x.itemsize}')[0]:0{2 * x.itemsize}x})" for each in (p, q))
+    count = f"{len(p):,} of {x.size:,} {'sampled ' * bool(places)}values differ"
+    return f"{count}{size}; the first, at {index}, is {got}, not {wanted}"
+
+
+def assert_matmul(
+    actual: Any,
+    a: Any,
+    b: Any,
+    *,
+    gpu: Gpu,
+    plan: Plan | None = None,
+    bias: Any = None,
+    dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    samples: int | None = 1 << 16,
+    seed: int = 0,
+) -> None:
+    """Fail unless `actual` has the bits of `matmul` with these arguments, in its own format.
+
+    Past about 4e9 multiply-adds, only some `samples` outputs are computed: whole rows crossed with whole columns,
+    spread evenly, the first and last among them. None compares all. `seed` chooses the rest.
+    """
+    __tracebackhide__ = True
+    if samples is not None:
+        check_range("samples", samples, 1, MAX_TERMS)
+    case, shape = _gathered(actual, a, b, bias, scale_a, scale_b)
+    places = None
+    if samples and case.observed.size > samples and case.observed.size * case.k > _WHOLE_WORK:
+        case, places = _sampled(case, samples, np.random.default_rng(seed))
+        absent = [axis for axis, x in ((-2, a), (-1, b)) if np.ndim(x) == 1]
+        places = [each for axis, each in enumerate(places, -len(places)) if axis not in absent]
+        shape = tuple(map(len, places))
+    expected = case.computed(gpu, plan, dtype)
+    if found := _mismatch(case.observed.reshape(shape), expected.reshape(shape), places):
+        raise AssertionError(f"{found}. sb.explain may say why.")
+
+
+def _sampled(case: Case, samples: int, rng: np.random.Generator) -> tuple[Case, list[Array]]:
+    """The shortest axes choose first, so that the longer ones get what they leave."""
+    shape, left = case.observed.shape, float(samples)
+    places = [np.arange(0)] * len(shape)
+    for done, axis in enumerate(np.argsort(shape, kind="stable")):
+        count = min(shape[axis], max(2, round(left ** (1 / (len(shape) - done)))))
+        edges = np.arange(count + 1) * shape[axis] // count
+        places[axis] = rng.integers(edges[:-1], edges[1:])
+        places[axis][[0, -1]] = 0, shape[axis] - 1
+        left /= count
+    return case.item(np.ix_(*places[:-2])).block(*places[-2:]), places
+
+
+def assert_within_bound(
+    actual: Any,
+    a: Any,
+    b: Any,
+    *,
+    gpu: Gpu | None = None,
+    bias: Any = None,
+    dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    slices: int = 0,
+) -> None:
+    """Fail if rounding cannot account for `actual`, for a kernel whose plan is not known.
+
+    The bound is derived for each output: it allows any order of summing on the GPU's unit or in fp32, and then one
+    rounding to nearest. With no `gpu`, it allows every GPU's unit. `slices` lets a split-K kernel round so many
+    partial sums to the result's format.
+    """
+    __tracebackhide__ = True
+    check_range("slices", slices, 0, 4096)
+    case, shape = _gathered(actual, a, b, bias, scale_a, scale_b)
+    if found := _beyond(case, shape, gpu, None if dtype is None else as_format(dtype), slices):
+        raise AssertionError(found)
+
+
+@in_default_fp_state
+def _beyond(case: Case, shape: tuple[int, ...], gpu: Gpu | None, dtype: Any, slices: int) -> str | None:
+    if dtype is None and case.a.dtype == case.b.dtype and format_of(case.a.dtype) in (FP32, FP64):
+        dtype = format_of(case.a.dtype)
+    formats = (dtype, dtype) if dtype else (as_format(case.a.dtype), as_format(case.b.dtype))
+    every = [unit for each in catalog.architectures() for unit in each.units]
+    if gpu is None:
+        units = [u for u in every if (u.a, u.b) == formats and u.accumulator in (FP32, FP64)]
+    else:
+        units = [] if dtype == FP32 else [unit_for(case.a, case.b, gpu, dtype)]
+    if dtype != FP64:
+        units.append(ordinary_cores(formats[0], formats[1], every[0]))
+    out = as_format(case.observed.dtype)
+    with np.errstate(all="ignore"):
+        x, observed = case.read_as(dtype, out).exact(), round_to(case.observed, FP64)
+        operand_error = 2.0**-TF32.fraction_bits * (dtype == TF32)
+        bound = rounding_bound(x, list(dict.fromkeys(units)), out, operand_error=operand_error, slices=slices)
+        exact = x.product()
+        if not (wrong := outside(observed, exact, bound, out)).any():
+            return None
+        at = np.where(wrong, np.nan_to_num(np.abs(observed - exact) / bound, nan=np.inf), -1).argmax()
+    return (
+        f"{np.count_nonzero(wrong):,} of {wrong.size:,} outputs are outside the rounding bound; the worst, at "
+        f"{list(map(int, np.unravel_index(at, shape)))}, is {observed.flat[at]:.9g}, where the exact product is "
+        f"{exact.flat[at]:.9g} and the bound {bound.flat[at]:.3g}. sb.explain may say why."
+    )
+
+
+def _gathered(actual: Any, a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any) -> tuple[Case, tuple[int, ...]]:
+    __tracebackhide__ = True
+    x, y, d = to_numpy(a, "a"), to_numpy(b, "b"), to_numpy(actual, "actual")
+    if d.shape != (shape := result_shape(x.shape, y.shape)):
+        raise AssertionError(f"the shape is {d.shape}, not {shape}")
+    if not format_of(d.dtype):
+        raise BadType(f"actual is {d.dtype.name}, which no product is")
+    if not math.prod(shape):
+        raise BadValue(f"the result has shape {shape}, so there is nothing to compare")
+    return gather(a, b, d, bias, scale_a, scale_b)

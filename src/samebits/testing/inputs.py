@@ -1,0 +1,123 @@
+"""Operands that are hard for a matrix unit."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.random import Generator
+
+from samebits.compiled import in_default_fp_state
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP32, Format, as_format
+from samebits.plans.plan import MAX_TERMS
+from samebits.units.arithmetic import check_choice, check_range
+from samebits.units.unit import Unit
+
+Shape: TypeAlias = tuple[int, ...]
+
+KINDS = (
+    "normal",
+    "wide range",
+    "random bits",
+    "tiny",
+    "huge",
+    "cancelling",
+    "sparse",
+    "inf and nan",
+    "same sign",
+    "tiny with c = 0",
+    "signed zeros",
+    "ties",
+)
+
+
+@in_default_fp_state
+def hard_inputs(
+    m: int,
+    n: int,
+    k: int,
+    dtype: Any,
+    *,
+    kind: str = "wide range",
+    seed: int | Generator = 0,
+    batch: Shape = (),
+) -> tuple[Array, Array, Array]:
+    """a, b and c for an (m, k) by (k, n) product, on which different arithmetic gives different bits.
+
+    Args:
+        m: Rows of a and c.
+        n: Columns of b and c.
+        k: The length of each sum.
+        dtype: The format of a and b, with c in float32; or a Unit, whose formats they then have.
+        kind: One of `KINDS`. With `cancelling`, c is the negative of the product.
+        seed: A number, or a NumPy generator.
+        batch: Leading dimensions of all three.
+    """
+    check_choice("kind", kind, KINDS)
+    for name, size in (("m", m), ("n", n), ("k", k), *(("batch", each) for each in batch)):
+        check_range(name, int(size) if isinstance(size, np.integer) else size, 0, MAX_TERMS)
+    formats = (dtype.a, dtype.b, dtype.accumulator) if isinstance(dtype, Unit) else (*[as_format(dtype)] * 2, FP32)
+    rng = np.random.default_rng(seed)
+    a = _operand(kind, rng, (*batch, m, k), formats[0], k, is_c=False)
+    b = _operand(kind, rng, (*batch, k, n), formats[1], k, is_c=False)
+    c = _operand(kind, rng, (*batch, m, n), formats[2], k, is_c=True)
+    if kind == "tiny with c = 0":
+        c[...] = 0
+    if kind == "cancelling":
+        c = _cast(-(a.astype(np.float64) @ b.astype(np.float64)), formats[2])
+    return a, b, c
+
+
+def _cast(x: Array, format: Format, **how: Any) -> Array:
+    return round_to(np.nan_to_num(x) if format.specials == "none" else x, format, **how)
+
+
+def _normal(rng: Generator, shape: Shape, format: Format) -> Array:
+    return _cast(rng.standard_normal(shape), format)
+
+
+def _top(format: Format) -> int:
+    return (format.max_code >> format.fraction_bits) - format.bias
+
+
+def _near(rng: Generator, shape: Shape, format: Format, low: int, high: int) -> Array:
+    """Random signs and significands, with exponents from low to high."""
+    x = rng.choice([-1, 1], shape) * rng.uniform(1, 2, shape) * 2.0 ** rng.integers(low, high + 1, shape)
+    return _cast(x, format, saturate=True)
+
+
+def _sprinkle(rng: Generator, x: Array, format: Format, values: list[float], share: float) -> Array:
+    chosen = rng.random(x.shape) < share
+    x[chosen] = _cast(rng.choice(values, x.shape), format)[chosen]
+    return x
+
+
+def _operand(kind: str, rng: Generator, shape: Shape, f: Format, k: int, is_c: bool) -> Array:
+    least = f.min_exponent - f.fraction_bits
+    root = 1 if is_c else 2  # an operand's exponent is half of its product's
+    match kind:
+        case "normal" | "cancelling":
+            return _normal(rng, shape, f)
+        case "wide range":
+            return _near(rng, shape, f, max(least, -24), min(_top(f), 6))
+        case "random bits":
+            return rng.integers(0, 2 * f.sign_bit << f.padding, shape, f.word).view(f.dtype)
+        case "tiny" | "tiny with c = 0":
+            middle = (f.min_exponent - 14) // root if f.exponent_bits >= 8 else least + 3
+            return _near(rng, shape, f, middle - 5, middle + 5)
+        case "huge":
+            top = _top(f) // root if f.exponent_bits >= 8 else _top(f)
+            return _near(rng, shape, f, top - (3 if f.exponent_bits >= 8 else 10), top)
+        case "sparse":
+            return _sprinkle(rng, _near(rng, shape, f, max(least, -40), min(_top(f), 40)), f, [0.0, -0.0], 0.7)
+        case "inf and nan":
+            return _sprinkle(
+                rng, _normal(rng, shape, f), f, [np.inf, -np.inf, np.inf, np.nan, 0], 0.3 if is_c else 0.5 / max(k, 1)
+            )
+        case "same sign":  # significands near 2 fill the adder
+            return _cast(2 - 0.1 * rng.random(shape) ** 8, f, rounding="toward_zero")
+        case "signed zeros":
+            return _sprinkle(rng, _near(rng, shape, f, least, least + 1), f, [0.0, -0.0], 0.9)
+        case _:  # ties: short significands put sums half way between results, or just beside that
+            x = rng.choice([-1.5, -1, 0, 1, 1.5], shape) * 2.0 ** rng.choice([0, 0, -5, -6, -11, -12, -13], shape)
+            return _cast(x, f)

@@ -1,0 +1,38 @@
+"""The pytest plugin: a test that takes `sb_gpu` runs once for each chosen GPU.
+
+`pytest_plugins = ["samebits.testing.plugin"]` in conftest.py turns it on.
+"""
+
+from typing import Any
+
+import pytest
+
+_DEFAULT = "a100,h100,b200,mi300x"
+_HELP = "GPUs or unit files for the sb_gpu fixture, parted by commas"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sb-gpus", help=f"{_HELP} (default: {_DEFAULT})")
+    parser.addini("sb_gpus", _HELP, default=_DEFAULT)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "sb_gpus(*gpus): the GPUs that the sb_gpu fixture gives this test")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """A test's own mark comes before the command line, and that before the configuration file."""
+    if "sb_gpu" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("sb_gpus")
+        names = metafunc.config.getoption("sb_gpus") or metafunc.config.getini("sb_gpus")
+        gpus = mark.args if mark else [name.strip() for name in names.split(",") if name.strip()]
+        metafunc.parametrize("sb_gpu", gpus, indirect=True, ids=lambda gpu: str(getattr(gpu, "name", gpu)))
+
+
+@pytest.fixture
+def sb_gpu(request: pytest.FixtureRequest) -> Any:
+    """The name of a GPU to emulate. `--sb-gpus`, the `sb_gpus` setting or the `sb_gpus` mark chooses them."""
+    from samebits.units.catalog import units_of
+
+    units_of(request.param)
+    return request.param

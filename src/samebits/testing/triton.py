@@ -1,0 +1,151 @@
+"""Triton's CPU interpreter, with a GPU's arithmetic in `tl.dot`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebits.errors import BadValue, optional
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import (
+    BF16,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FP16,
+    FP32,
+    FP64,
+    TF32,
+    Format,
+    Rounding,
+)
+from samebits.gemm.products import mma
+from samebits.plans.scheduling import ordinary_cores
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+from samebits.units.unit import Unit
+
+_FORMATS = {f.name: f for f in (FP64, FP32, FP16, BF16)}
+_FORMATS |= {"fp8e4nv": E4M3, "fp8e5": E5M2, "fp8e4b8": E4M3FNUZ, "fp8e5b16": E5M2FNUZ}
+_NEVER = 1 << 30  # Triton's default for max_num_imprecise_acc on Hopper
+_WGMMA_ROWS = 64
+
+
+class _Dot(NamedTuple):
+    a: Array
+    b: Array
+    unit: Unit
+    restart: int
+
+
+@contextlib.contextmanager
+def triton_interpreter(gpu: Gpu, *, instruction: str | None = None) -> Iterator[None]:
+    """While this is open, a kernel that Triton interprets does `tl.dot` and float casts as it would on the GPU.
+
+    Set TRITON_INTERPRET=1 before Triton is imported. As the compiler does, `acc += tl.dot(a, b)` becomes
+    `tl.dot(a, b, acc)`. Other operations are NumPy's, so they need not give the GPU's bits.
+
+    Args:
+        gpu: As for `matmul`.
+        instruction: As for `unit`. By default the one that Triton takes: `mma` for blocks of under 64 rows.
+    """
+    catalog.units_of(gpu)
+    optional("triton", "triton")
+    interpreter = optional("triton.runtime.interpreter", "triton")
+    if isinstance(optional("triton.language", "triton").zeros, optional("triton", "triton").JITFunction):
+        raise BadValue("Triton is compiling its kernels; set TRITON_INTERPRET=1 before it is imported")
+    builder, patches = interpreter.InterpreterBuilder, _Patches(interpreter, gpu, instruction)
+    options = interpreter.interpreter_builder.options
+    with contextlib.ExitStack() as undo:
+        for name in ("create_dot", "create_fadd", "cast_impl", "create_fp_to_fp"):
+            undo.callback(setattr, builder, name, original := getattr(builder, name))
+            setattr(builder, name, _method(getattr(patches, name), original))
+        setting = "max_num_imprecise_acc_default"
+        undo.callback(object.__setattr__, options, setting, getattr(options, setting))
+        object.__setattr__(options, setting, _NEVER)
+        yield
+
+
+def _method(patch: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """The original does whatever the patch answers with None."""
+
+    def method(builder: Any, *arguments: Any) -> Any:
+        result = patch(*arguments)
+        return original(builder, *arguments) if result is None else result
+
+    return method
+
+
+def _format(type: Any) -> Format | None:
+    return _FORMATS.get(getattr(type.scalar, "name", ""))
+
+
+def _values(handle: Any) -> Array:
+    """The interpreter keeps the formats that NumPy lacks as unsigned words."""
+    return np.asarray(handle.data).view(_FORMATS[handle.dtype.scalar.name].dtype)
+
+
+class _Patches:
+    def __init__(self, interpreter: Any, gpu: Gpu, instruction: str | None) -> None:
+        self._interpreter, self._gpu, self._instruction = interpreter, gpu, instruction
+
+    def _handle(self, x: Array, type: Any) -> Any:
+        return self._interpreter.TensorHandle(x.view(self._interpreter._get_np_dtype(type.scalar)), type.scalar)
+
+    def create_dot(self, a: Any, b: Any, c: Any, precision: Any, imprecise: int) -> Any:
+        formats = [format for each in (a, b, c) if (format := _format(each.dtype))]
+        if len(formats) < 3:
+            return None
+        unit = self._unit(formats[0], formats[1], formats[2], precision.name, a.data.shape[-2])
+        short = unit.a.word.itemsize == 1 and unit.accumulator == FP32 and unit.instruction == "wgmma"
+        dot = _Dot(_values(a), _values(b), unit, imprecise if short else 0)
+        result = self._handle(_accumulated(dot, _values(c)), c.dtype)
+        if not c.data.any() and not dot.restart:
+            result.attr["samebits"] = dot
+        return result
+
+    def create_fadd(self, x: Any, y: Any) -> Any:
+        for product, other in ((x, y), (y, x)):
+            if (dot := product.attr.pop("samebits", None)) and product.data.shape == other.data.shape:
+                return self._handle(_accumulated(dot, _values(other)), product.dtype)
+        if _format(x.dtype) == BF16:
+            with np.errstate(all="ignore"):
+                return self._handle(round_to(_values(x).astype(np.float32) + _values(y), BF16), x.dtype)
+        return None
+
+    def cast_impl(self, x: Any, type: Any) -> Any:
+        return self.create_fp_to_fp(x, type, None)
+
+    def create_fp_to_fp(self, x: Any, type: Any, mode: Any) -> Any:
+        """The interpreter's own casts cut where the GPU's round. Those to fp8 saturate."""
+        if not _format(x.dtype) or not (target := _format(type)):
+            return None
+        rounding: Rounding = "toward_zero" if getattr(mode, "name", "") == "RTZ" else "nearest_even"
+        return self._handle(round_to(_values(x), target, rounding, target.word.itemsize == 1), type)
+
+    def _unit(self, a: Format, b: Format, total: Format, precision: str, rows: int) -> Unit:
+        units = catalog.units_of(self._gpu)
+        if a == FP32 and precision not in ("TF32", "IEEE"):
+            raise BadValue(f"tl.dot with input_precision={precision.lower()!r} is not emulated; tf32 and ieee are")
+        if a == FP32 and precision == "TF32" and any(unit.a == TF32 for unit in units):
+            a = b = TF32
+        elif a == FP32 and not any(unit.a == FP32 for unit in units):
+            return ordinary_cores(a, b, units[0])
+        small = rows < _WGMMA_ROWS and any((u.instruction, u.a, u.b) == ("mma", a, b) for u in units)
+        instruction = self._instruction or ("mma" if small else None)
+        return catalog.choose(self._gpu, units, a, b, accumulator=total, instruction=instruction)
+
+
+def _accumulated(dot: _Dot, c: Array) -> Array:
+    """With max_num_imprecise_acc, the unit starts again after so many terms, and its sums are added in fp32."""
+    k = dot.a.shape[-1]
+    if not 0 < dot.restart <= k:
+        return np.asarray(mma(dot.a, dot.b, c, unit=dot.unit))
+    step = max(dot.restart + -dot.restart % dot.unit.k, dot.unit.k)
+    with np.errstate(all="ignore"):
+        for first in range(0, k, step):
+            c = c + mma(dot.a[..., first : first + step], dot.b[..., first : first + step, :], unit=dot.unit)
+    return c

@@ -1,0 +1,173 @@
+"""`emulate`: PyTorch's dispatcher hands us each operator, and we compute the matrix products."""
+
+import contextlib
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samebits.errors import BadValue
+from samebits.formats.format import BF16, FP16, FP32, FP64, TF32
+from samebits.gemm.products import matmul
+from samebits.plans.call import Call
+from samebits.plans.library import PlanSource, assumed_plan, library_plan
+from samebits.plans.plan import Plan, labelled
+from samebits.plans.store import as_plans
+from samebits.torch import operators
+from samebits.torch.operators import Malformed, Product, Unsupported
+from samebits.torch.report import Emulation, NotEmulatedWarning
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+from samebits.units.unit import Unit
+
+_ONLY_MOVES = re.compile(
+    "empty|zero|ones|full|new_|fill|clone|copy|cat|stack|index|gather|embedding|where|masked_fill|scalar_tensor|lift_"
+    "|_unsafe_view|_to_copy|tri[lu]|select|slice|constant_pad|repeat"
+)
+
+
+@contextlib.contextmanager
+def emulate(gpu: Gpu, plans: PlanSource | Plan = None, *, batch_invariant: bool = False) -> Iterator[Emulation]:
+    """While this is open, PyTorch's matrix products have a GPU's bits: forward and backward, on CPU or CUDA.
+
+    Attention runs as PyTorch's math back end, with its two products in the operands' format. No other operator
+    is emulated; what this yields lists them.
+
+    Args:
+        gpu: As for `matmul`.
+        plans: Captured plans or the path of their file, which come before `plan_for`'s. One Plan is used for all.
+        batch_invariant: Use one chain for every shape, so that a row's products do not depend on the other rows.
+    """
+    if batch_invariant and plans is not None and not isinstance(plans, Plan):
+        raise BadValue("batch_invariant pins one plan for all shapes, so plans can only be that one Plan")
+    mode = _Mode(gpu, plans if isinstance(plans, Plan) else as_plans(plans), batch_invariant)
+    with unfused_attention(), mode:
+        yield mode.report
+    if mode.report.skipped:
+        message = f"not emulated: {'; '.join(mode.report.skipped)}"
+        warnings.warn(message, NotEmulatedWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def unfused_attention() -> Iterator[None]:
+    cuda: Any = torch.backends.cuda
+    mha = torch.backends.mha
+    with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as undo:
+        undo.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        mha.set_fastpath_enabled(False)
+        yield
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self, gpu: Gpu, plans: Mapping[Call, Plan] | Plan, batch_invariant: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.gpu, self.plans, self.batch_invariant = gpu, plans, batch_invariant
+        self.formats = {unit.a for unit in catalog.units_of(gpu)}
+        self.report = Emulation(gpu.name if isinstance(gpu, Unit) else str(gpu))
+
+    def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):  # type: ignore[attr-defined]
+            return NotImplemented  # a subclass first turns it into operators on plain tensors
+        if _is_composite(func):  # under inference_mode, linear, matmul and the like arrive whole
+            with self:
+                return func.decompose(*args, **kwargs)
+        if operators.holds_products(name):
+            try:
+                if func.namespace != "aten":
+                    raise Unsupported("it is not PyTorch's own")
+                given = {key: value for key, value in kwargs.items() if key != "out"}
+                d = self.compute(operators.read(name, args, given))
+                return _delivered(d, args[0] if name.endswith("_") else kwargs.get("out"), "out" in kwargs)
+            except Unsupported as reason:
+                self.report.skipped[f"{name}, since {reason}"] += 1
+            except Malformed:
+                pass
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if torch.is_tensor(first) and first.is_floating_point() and not func.is_view and not _ONLY_MOVES.match(name):
+            self.report.others[name] += 1
+        return result
+
+    def compute(self, product: Product) -> Any:
+        try:
+            call = product.call(TF32 in self.formats and _allows_tf32())
+        except BadValue:
+            raise Malformed from None
+        if call.dtype == FP64 and (FP64 not in self.formats or product.alpha != 1):
+            raise Unsupported("this GPU's fp64 products are not modelled")
+        plan = self.plan(call, product)
+        c = product.c if call.bias else None
+        if c is not None and product.beta != 1:
+            c = c.to(torch.promote_types(c.dtype, torch.float32)) * product.beta
+        scale_a, scale_b = product.scales or (None if product.alpha == 1 else float(product.alpha), None)
+        dtype = call.dtype if call.dtype in (FP64, FP32, TF32) else None
+        how = {"dtype": dtype, "out_dtype": call.out_dtype, "scale_a": scale_a, "scale_b": scale_b}
+        d = matmul(product.a, product.b, gpu=self.gpu, plan=plan, bias=c, threads=torch.get_num_threads(), **how)
+        self.report.products[call, plan] += 1
+        return d if product.shape is None else d.reshape(product.shape)
+
+    def plan(self, call: Call, product: Product) -> Plan:
+        if isinstance(self.plans, Plan):
+            plan = self.plans
+        elif self.batch_invariant:
+            plan = assumed_plan(call, self.gpu)
+        elif product.is_usual and (captured := self.captured(call)):
+            return captured
+        elif product.is_usual and not (call.bias and call.batch > 1):
+            plan = _under_settings(library_plan(call, self.gpu), call)
+        else:  # cuBLAS takes c as a matrix, and the plan is likely to be that of the bare product
+            plan = _under_settings(library_plan(dataclasses.replace(call, bias=False), self.gpu), call)
+            serial = any(split.running != FP32 for split in plan.splits)
+            plan = labelled(plan, bias="first" if serial else "sum", evidence="assumed")
+        scaled = product.alpha != 1 or product.scales
+        return labelled(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
+
+    def captured(self, call: Call) -> Plan | None:
+        """A b of one row or column is both row-major and transposed."""
+        assert not isinstance(self.plans, Plan)
+        twin = dataclasses.replace(call, op="linear") if call.op == "mm" and 1 in (call.n, call.k) else call
+        return self.plans.get(call) or self.plans.get(twin)
+
+
+def _is_composite(func: Any) -> bool:
+    def has(key: str) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+
+    return func.namespace == "aten" and func._can_decompose() and has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def _allows_tf32() -> bool:
+    settings = torch.backends.cuda.matmul
+    return bool(settings.fp32_precision == "tf32" if hasattr(settings, "fp32_precision") else settings.allow_tf32)
+
+
+def _under_settings(plan: Plan, call: Call) -> Plan:
+    """The library's plans are for the default settings. Under others, the least change that obeys them is assumed."""
+    settings, changes = torch.backends.cuda.matmul, dict[str, Any]()
+    if call.dtype in (FP16, BF16):
+        name = f"allow_{call.dtype}_reduced_precision_reduction"
+        if not getattr(settings, f"{name}_split_k", True):
+            changes = {"splits": (), "bias": "sum"}
+        elif not getattr(settings, name):
+            changes = {"splits": tuple(dataclasses.replace(x, partial=FP32, running=FP32) for x in plan.splits)}
+    if call.dtype == call.out_dtype == FP16 and getattr(settings, "allow_fp16_accumulation", False):
+        changes = {"splits": (), "instruction": None, "k": None, "tile": None, "accumulator": FP16}
+    changed = labelled(plan, **changes, evidence="assumed") if changes else plan
+    return plan if changed == plan else changed
+
+
+def _delivered(d: Any, target: Any, resizes: bool) -> Any:
+    if target is None:
+        return d
+    if target.dtype != d.dtype or target.device != d.device or (target.shape != d.shape and not resizes):
+        raise Malformed
+    return (target if target.shape == d.shape else target.resize_(d.shape)).copy_(d)

@@ -1,0 +1,48 @@
+"""What an emulated run did, and what it left to PyTorch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from samebits.errors import listed
+from samebits.plans.call import Call
+from samebits.plans.plan import Plan
+
+
+class NotEmulatedWarning(UserWarning):
+    """An operator that holds matrix products ran with PyTorch's own arithmetic."""
+
+
+@dataclass(repr=False)
+class Emulation:
+    """It fills as the run goes. Print it for a summary.
+
+    Attributes:
+        gpu: The GPU's name.
+        products: How often each call was emulated with each plan.
+        skipped: How often each operator that holds matrix products was not, by its name and the reason.
+        others: How often each other operator that computes in floating point ran. None of those is emulated.
+    """
+
+    gpu: str
+    products: Counter[tuple[Call, Plan]] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    others: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def calls(self) -> list[Call]:
+        """Each call that was emulated, once, ready for `capture_plans`."""
+        return list(dict.fromkeys(call for call, _ in self.products))
+
+    def __str__(self) -> str:
+        evidence: Counter[str] = Counter()
+        for (_, plan), count in self.products.items():
+            evidence[plan.evidence] += count
+        known = ", ".join(f"{count:,} {name}" for name, count in evidence.most_common())
+        total = evidence.total()
+        lines = [f"{total:,} product{'s' * (total != 1)} emulated as {self.gpu}" + f" (plans: {known})" * bool(known)]
+        lines += [f"not emulated: {name} x {count:,}" for name, count in self.skipped.items()]
+        if self.others:
+            lines.append(f"left to PyTorch: {listed(sorted(self.others), 'and')}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
