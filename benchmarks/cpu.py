@@ -159,6 +159,34 @@ def shapes(options):
             print(f"  {dtype} {name}: {work / 1e9:.2f} G multiply-adds/s, {work / a.shape[-1] / 1e6:.1f} M outputs/s")
 
 
+def plans(options):
+    """Plans on the H100's units, as a multiple of the plain chain's time on one thread."""
+    split, narrow = sb.Split, {"instruction": "mma", "k": 16, "tile": 64}
+    kinds = {
+        "bf16": {
+            "2 slices": lambda k: sb.Plan([split(k // 2)]),
+            "slices of 264 in bf16, remainder first": lambda k: sb.Plan([split(264, partial="bf16")], **narrow),
+            "slices of 72 added in bf16, remainder first": lambda k: sb.Plan([split(72, running="bf16")], **narrow),
+            "2 warps of 32": lambda k: sb.Plan([split(32, 2)]),
+            "instructions of k=8": lambda k: sb.Plan(instruction="mma", k=8),
+            "16 lanes on the ordinary cores": lambda k: sb.Plan([split(1, 16), split(16)], "fma"),
+        },
+        "tf32": {"6 lanes of 64, paired": lambda k: sb.Plan([split(64, 6, folds=(3,), order="last_first")])},
+        "e4m3": {"fp32 sums every 128": lambda k: sb.Plan([split(128)])},
+    }
+    shapes = [(1024, 1024, 4096), (8, 4096, 4096)]
+    print(f"  {'':52}" + "".join(f"{'x'.join(map(str, shape)):>16}" for shape in shapes))
+    for dtype, named in kinds.items():
+        ratios = []
+        for m, n, k in shapes:
+            operands = normal((m, k), dtype), normal((n, k), dtype).T
+            call = partial(sb.matmul, *operands, gpu="h100", dtype=dtype, engine=options.engine, threads=1)
+            times = race({"": call} | {name: partial(call, plan=f(k)) for name, f in named.items()}, options.rounds)
+            ratios.append({name: seconds / times[""] for name, seconds in times.items()})
+        for name in named:
+            print(f"  {f'{dtype}, {name}':52}" + "".join(f"{each[name]:15.2f}x" for each in ratios))
+
+
 def peak_growth(m, k, n):
     """Run in a fresh process: the growth of its peak memory in one call, over operands plus result."""
     a, b = np.ones((m, k), np.float16), np.ones((k, n), np.float16)
@@ -182,7 +210,7 @@ def footprint(options):
 
 
 def main():
-    sections = {section.__name__: section for section in (headline, units, custom, shapes, footprint)}
+    sections = {section.__name__: section for section in (headline, units, custom, shapes, plans, footprint)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--engine", default=BUILDS[0], choices=BUILDS)

@@ -21,6 +21,11 @@ CASES = [
     ("mi100", "fp16", 2048),
     ("rdna3", "fp16", 2048),
 ]
+PLANS = [
+    (torch.bfloat16, "bf16 in 2 slices", sb.Plan([sb.Split(2048)])),
+    (torch.bfloat16, "bf16 in slices of 264, each rounded", sb.Plan([sb.Split(264, partial="bf16")], tile=64)),
+    (torch.float8_e4m3fn, "e4m3 with fp32 sums every 128", sb.Plan([sb.Split(128)])),
+]
 
 
 def seconds(call):
@@ -39,10 +44,19 @@ def main():
         a, b = (sb.cast(torch.randn(n, n), dtype).cuda() for _ in range(2))
         calls[gpu, dtype, n] = call = partial(sb.matmul, a, b, gpu=gpu, out_dtype="fp32")
         assert torch.equal(call()[::61], sb.matmul(a[::61], b, gpu=gpu, out_dtype="fp32", engine="cpu")), (gpu, dtype)
+    x, w = (torch.randn(4096, 4096, device="cuda") for _ in range(2))
+    for dtype, name, plan in PLANS:
+        a, b = (each.to(dtype) for each in (x, w))
+        calls[dtype, None] = partial(sb.matmul, a, b, gpu="h100")
+        calls[dtype, name] = call = partial(calls[dtype, None], plan=plan)
+        assert torch.equal(call()[::61], sb.matmul(a[::61], b, gpu="h100", plan=plan, engine="cpu")), name
     rounds = [{case: seconds(call) for case, call in calls.items()} for _ in range(9)]
     for gpu, dtype, n in CASES:
         median = statistics.median(each[gpu, dtype, n] for each in rounds)
         print(f"  as {gpu}, {dtype}, {n} cubed: {median * 1e3:.1f} ms, {n**3 / median / 1e12:.2f} T multiply-adds/s")
+    for dtype, name, _ in PLANS:
+        ratio = statistics.median(each[dtype, name] / each[dtype, None] for each in rounds)
+        print(f"  as h100, {name}, 4096 cubed: {ratio:.2f}x the plain chain's time")
 
 
 if __name__ == "__main__":

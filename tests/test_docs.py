@@ -20,6 +20,8 @@ def blocks(language):
 
 @pytest.mark.parametrize("text", blocks("pycon"))
 def test_python_examples(text):
+    if "import torch" in text:
+        pytest.importorskip("torch")
     outcome = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, "example", None, 0))
     assert (outcome.failed, outcome.attempted > 0) == (0, True)
 

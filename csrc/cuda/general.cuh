@@ -124,17 +124,18 @@ struct Stack {
   int pitch, height;
 };
 
+INLINE float narrowed(const Format f, float x) {
+  return x != x ? as<float>(the_unit().nan)
+                : as<float>(decode(f, encode(f, Rounding::nearest_even, false, as<uint32_t>(x))));
+}
+
 // Any action but a chain.
 __noinline__ float act(const Problem& p, const Action action, int64_t item, int64_t i, int64_t j, float top,
                        Stack stack) {
   constexpr Unit u = the_unit();
   constexpr Format bias = format_of(BIAS_FIELDS), single = float32;
   const auto [op, source] = action;
-  if (op == Op::round) {
-    const Format f = narrow_format(source);
-    top = as<float>(decode(f, encode(f, Rounding::nearest_even, false, as<uint32_t>(top))));
-    return top != top ? as<float>(u.nan) : top;
-  }
+  if (op == Op::round) return narrowed(narrow_format(source), top);
   float x = 0;
   if (source == from_stack) x = top, top = stack.below[(stack.height - 1) * stack.pitch];
   else if (source == from_bias) x = as<float>(load_word(bias, Matrix(p, p.bias, item).at(i, j)));

@@ -186,13 +186,17 @@ __noinline__ Outputs add_wild_block(Outputs x, const Problem& p, int64_t item, i
   return x;
 }
 
-// The additions between chains are too frequent to go through `act` one output at a time.
+// The additions and roundings between chains are too frequent to go through `act` one output at a time.
 INLINE void act_on_all(Outputs& x, const Problem& p, const Action action, int64_t item, int64_t top, int64_t left,
                        Outputs* below, int height) {
   if (action.op == Op::push && action.argument == from_zero) {
     below[height] = x, x = {};
   } else if (action.op == Op::add && action.argument == from_stack) {
     EACH_OUTPUT x.c[n] = __fadd_rn(below[height - 1].c[n], x.c[n]);
+  } else if (action.op == Op::round && action.argument) {
+    EACH_OUTPUT x.c[n] = narrowed(narrow_format(1), x.c[n]);
+  } else if (action.op == Op::round) {
+    EACH_OUTPUT x.c[n] = narrowed(narrow_format(0), x.c[n]);
   } else {
     EACH_OUTPUT x.c[n] = act(p, action, item, min(top + row_offset(i), p.m - 1), min(left + j, p.n - 1), x.c[n],
                              {below->c + n, outputs, height});

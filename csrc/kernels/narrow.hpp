@@ -65,10 +65,15 @@ void multiply(uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
 }
 
 void narrow(const Format& format, uint32_t nan, uint32_t* c, int count) {
-  const Format f = format;
+  const FpState state;
+  const bool is_bf16 = format.exponent_bits == 8;
+  const Narrowing round(narrow_format(0), narrow_format(0).fraction_bits);
   for (int i = 0; i < count; i += lanes) {
-    const Ints x = Ints(decode(f, encode(f, Rounding::nearest_even, false, load<Words>(c + i))));
-    store(c + i, is_nan(x) ? splat(int32_t(nan)) : x);
+    const Words x = load<Words>(c + i);
+    const Words capped = (x & sign_bit) | min(x & magnitude_bits, Words{} + power_of_two(100));
+    const Ints near =
+        is_bf16 ? Ints((x + 0x7fff + (x >> 16 & 1)) & 0xffff0000) : Ints(round.to_nearest(Floats(capped)));
+    store(c + i, is_nan(Ints(x)) ? splat(int32_t(nan)) : near);
   }
 }
 

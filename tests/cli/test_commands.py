@@ -1,7 +1,5 @@
 import hashlib
-import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,28 +8,9 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import cli
 from tests.helpers import ALL_UNITS, assert_same_bits, bits, normal, seeded
 
 A, B = normal(seeded("a"), (6, 70), "fp16"), normal(seeded("b"), (70, 5), "fp16")
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    np.save("a.npy", A)
-    np.save("b.npy", B)
-    np.save("wide.npy", A.astype(np.float64))
-    np.savez("layer.npz", weight=B.T, bias=B[0])
-    np.savetxt("bias.txt", B[0].astype(np.float64))
-    Path("cut.npy").write_bytes(Path("a.npy").read_bytes()[:-9])
-
-    def run(line, status=0):
-        assert cli.run(shlex.split(line)) == status
-        out, run.err = capsys.readouterr()
-        return json.loads(out) if "--json" in line and status != 2 else out
-
-    return run
 
 
 def test_matmul_writes_the_librarys_result(run):

@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import samebits as sb
 from samebits.compiled import BUILDS
-from samebits.engines import cpu, reference
+from samebits.engines import choose, cpu, reference
 from samebits.engines.native import unit_fields
 from samebits.engines.product import Coded
 from samebits.formats.casting import format_fields
 from samebits.formats.format import BF16, E4M3, FP16
 from samebits.gemm.shapes import arrange
 from tests.helpers import DISTINCT_UNITS, KINDS, assert_same_bits, bits, hard_case, label, random_unit, seeded
+from tests.plans.random_plans import random_case
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,6 +55,13 @@ def product_bytes(p):
 def cases():
     """The input of every case, and each one's name and expected result."""
     stream, expected = [], []
+
+    def note(product):
+        product.d.words[...] = 0x55
+        stream.append(product_bytes(product))
+        cpu.run(BUILDS[0], product, 1)
+        expected.append((f"plan {len(stream)}", product.d.words))
+
     layouts = [np.ascontiguousarray, lambda x: x.mT.copy().mT, lambda x: x[..., ::-1, :], lambda x: x[..., ::-1]]
     for unit in DISTINCT_UNITS + [unit for unit in map(random_unit, range(40)) if unit.k < 100]:
         for kind in KINDS:
@@ -74,6 +83,12 @@ def cases():
                 stream.append(product_bytes(product))
                 reference.run(product, 1) if m * n * k < 1500 else cpu.run(BUILDS[0], product, 1)
                 expected.append((f"{label(unit)} {kind} {m}x{k}x{n} {out}", product.d.words))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(choose._ENGINES, "auto", lambda product, _: note(product))
+        for seed in range(120):
+            for shape in [(19, 70, 333), (1, 2, 45, (5,))]:
+                a, b, how = random_case(seed, KINDS[seed % len(KINDS)], *shape)
+                sb.matmul(a, b, **how)
     return b"".join(stream), expected
 
 

@@ -190,7 +190,7 @@ H = np.ones((2, 2), np.float16)
         (lambda: sb.matmul(H, H, gpu="h100", bias=0.1), ValueError, "0.1, which is not a value of fp32"),
         (lambda: sb.matmul(H, H, gpu="h100", bias=[1, 2, 3]), ValueError, r"bias has shape \(3,\)"),
         (lambda: sb.matmul(H, H, gpu="h100", out_dtype="fp64"), ValueError, "out_dtype must be"),
-        (lambda: sb.matmul(H, H, gpu="h100", plan="split"), ValueError, "plan must be None"),
+        (lambda: sb.matmul(H, H, gpu="h100", plan="split"), TypeError, "plan must be a Plan"),
         (lambda: sb.matmul(H, H, gpu="h100", engine="fast"), ValueError, "no engine 'fast'"),
         (lambda: sb.matmul(H, H, gpu="h100", threads=0), ValueError, "threads must be"),
         (lambda: sb.mma(H, H, unit="h100"), TypeError, "must be a Unit"),

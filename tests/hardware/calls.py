@@ -1,8 +1,10 @@
 """Whole PyTorch calls on an H100, whose operands follow from a seed.
 
-data/h100-calls.json.xz has two sets. `listed` is 287 calls that were chosen by hand, and `fresh` is 500 random ones
-that neither the table nor the model of `plan_for` has seen. Each has its kernels and the hashes of its whole result
-and of a sample. On an H100, `python -m tests.hardware.calls` records them and data/h100-plans.json again.
+data/h100-calls.json.xz has two sets. `listed` is a fixed list of 287 calls, and `fresh` is 500 random ones, of a
+seed that the model of `plan_for` was not fitted to.
+Each has its kernels and the hashes of its whole result
+and of a sample.
+On an H100, `python -m tests.hardware.calls` records them and data/h100-plans.json again.
 """
 
 import functools

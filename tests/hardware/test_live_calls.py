@@ -42,15 +42,17 @@ def test_a_call_whose_order_depends_on_the_place_is_undetermined():
         assert not sb.capture_plans([sb.Call("linear", 333, 32256, 1536, "tf32")])
 
 
-def test_the_settings_of_the_program_are_captured(torch, monkeypatch):
+def test_the_settings_of_the_program_are_captured(torch, request):
     call = sb.Call("mm", 127, 255, 1001, "fp16")
     assert sb.capture_plans([call])[call].splits[0].partial.name == "fp16"
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False)
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", True))
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     assert {x.name for split in sb.capture_plans([call])[call].splits for x in (split.partial, split.running)} <= {
         "fp32"
     }
 
 
+@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("batch", "length"), [(1, 1), (2, 3), (1, 127)])
 def test_an_emulated_model_has_the_real_ones_bits_forward_and_backward(torch, dtype, batch, length):

@@ -1,7 +1,5 @@
 """Every engine against the outputs of real GPUs."""
 
-import json
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +7,6 @@ import pytest
 
 import samebits as sb
 from samebits.compiled import BUILDS
-from samebits.gemm.comparing import sha256
 from samebits.units.catalog import architecture
 from tests.hardware.live import key
 from tests.helpers import ALL_UNITS, assert_same_bits
@@ -74,21 +71,3 @@ def test_units_called_published_reproduce_a_set_that_fills_their_block(recording
     for unit in (u for u in ALL_UNITS if u.evidence == "published" and u.instruction == "mma"):
         assert data[form(unit)][0].shape[-1] >= unit.sum.block, unit
         assert_reproduces(unit, *data[form(unit)], "auto", unit.name)
-
-
-def test_pytorch_calls_that_ran_as_one_chain(recordings):
-    """cuBLAS's nvjet kernels without split-K, bias and fast fp8 included: each whole output's hash."""
-    operand = runpy.run_path(str(recordings / "operands.py"))["operand"]
-    checked = set()
-    for case in json.loads((recordings / "h100-torch.json").read_text())["cases"]:
-        m, n, k, seed = case["m"], case["n"], case["k"], 3 * case["id"]
-        kernels = [kernel["name"] for kernel in case["kernels"] if not kernel["name"].startswith("Memset")]
-        one_chain = all(name.startswith("nvjet") and "splitK" not in name for name in kernels)
-        if not one_chain or case["op"] == "scaled_mm" or m * n * k > 2**32 or n * k > 2**23:
-            continue
-        a, b = operand(seed, range(m), range(k)), operand(seed + 1, range(k), range(n))
-        bias = operand(seed + 2, [0], range(n)) if case["op"] == "linear_bias" else None
-        got = sb.matmul(a, b, gpu="h100", bias=bias, dtype=case["format"], out_dtype=case["out"])
-        assert sha256(got) == case["sha256"], case["id"]
-        checked.add(case["op"])
-    assert checked == {"linear", "linear_bias", "mm", "mm_fp32_out", "scaled_mm_fast"}

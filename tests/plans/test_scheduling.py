@@ -99,3 +99,15 @@ def test_scales_multiply_the_sum_as_cublas_does():
 def test_what_cannot_run_is_named(how, words):
     with pytest.raises(sb.SamebitsError, match=words):
         sb.matmul(np.ones((3, 32), np.float16), np.ones((32, 3), np.float16), **{"gpu": "h100"} | how)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("narrow", ["bf16", "fp16"])
+def test_a_partial_sum_is_rounded_as_a_cast_rounds(narrow, build):
+    """Every sign and exponent, with fractions at and around each place where a tie can lie."""
+    fractions = [0, 0x7FFFFF, *(x for i in range(12, 23) for d in (-1, 0, 1) for x in ((1 << i) + d, (3 << i) + d))]
+    words = np.arange(512, dtype=np.uint32)[:, None] << 23 | np.uint32(fractions) & 0x7FFFFF
+    x = words[np.isfinite(words.view(np.float32)) & (words != 1 << 31)].view(np.float32)
+    plan = sb.Plan([sb.Split(1, partial=narrow)], "fma")
+    got = sb.matmul(np.float32([[1]]), x[None], gpu="h100", plan=plan, engine=build)[0]
+    assert_same_bits(got, sb.cast(x, narrow).astype(np.float32))

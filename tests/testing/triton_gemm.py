@@ -40,10 +40,16 @@ FORMS += [("bf16", "bf16", "add"), ("fp16", "fp16", "chain"), ("fp16", "fp16", "
 FORMS += [("fp32", "fp32", "ieee"), ("e4m3", "fp32", "promote")]
 
 
+def values(seed, rows):
+    """Of so wide a range that even fp8's sums are rounded."""
+    x, y = (operand(each, range(rows), range(K)) for each in (seed, seed + 2))
+    return x * 2.0 ** np.floor(2 * y)
+
+
 def results(device):
     anchor, found = torch.zeros(1, device=device), {}
     for dtype, out, form in FORMS:
-        a, b = (like(sb.cast(operand(seed, range(size), range(K)), dtype), anchor) for seed, size in ((1, M), (2, N)))
+        a, b = (like(sb.cast(values(seed, size), dtype), anchor) for seed, size in ((1, M), (2, N)))
         for rows in (64, 16):
             d = like(sb.cast(np.zeros((M, N)), out), anchor)
             gemm[(M // rows,)](a, b, d, N, K, rows, 64 if dtype == "fp32" else 128, form)

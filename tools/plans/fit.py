@@ -66,7 +66,7 @@ def fit(keys, kind, count, fixed, epochs):
     return {name: x.detach().cpu().numpy().astype(np.float16) for name, x in weights.items()}
 
 
-def main(survey, path, epochs="120"):
+def main(survey, path, epochs="100"):
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     torch.set_float32_matmul_precision("high")
     keys, kind, count, recipes, tiles, counts = read(survey)

@@ -1,5 +1,6 @@
 """From a black box's answers to its plan: probe the order, settle the rest, and confirm on fresh data."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, get_args
@@ -49,7 +50,10 @@ def identify(call: Call, gpu: Gpu, run: Run, likely: Sequence[Recipe] = (), sear
     def fits(plan: Plan, seen: _Seen, signed_zeros: bool = True) -> bool:
         return all(_same(emulated(call, gpu, plan, sample), d, signed_zeros) for sample, d in seen)
 
-    probes, fresh = observe(cancelling), observe(ordinary)
+    def observe_all() -> _Seen:
+        return observe(ordinary) + observe(functools.partial(cancelling, biased=True))
+
+    probes, fresh = observe(cancelling), observe_all()
     for group in (((recipe, plan_of(recipe, call)) for recipe in likely), candidates(call) if search else ()):
         orders: dict[Plan, Recipe] = {}
         for recipe, plan in group:
@@ -61,7 +65,7 @@ def identify(call: Call, gpu: Gpu, run: Run, likely: Sequence[Recipe] = (), sear
                 orders = {plan: recipe for plan, recipe in orders.items() if fits(plan, more, signed_zeros=False)}
         for order, recipe in orders.items():
             for plan in _variants(order, call):
-                if fits(plan, fresh) and fits(plan, observe(cancelling) + observe(ordinary)):
+                if fits(plan, fresh) and fits(plan, observe_all()):
                     return Found(labelled(plan, evidence="recorded"), recipe)
     raise Undetermined("no plan of any known kernel gives its bits")
 

@@ -31,11 +31,12 @@ def bias_format(call: Call) -> Format:
     return BF16 if call.op == "scaled_mm" and call.out_dtype.word.itemsize != 2 else call.out_dtype
 
 
-def cancelling(call: Call, rng: np.random.Generator) -> Sample:
+def cancelling(call: Call, rng: np.random.Generator, biased: bool = False) -> Sample:
     """Every product has its negative somewhere else along K, so each output is rounding error alone, and
     even a 16-bit result shows the order of the sum.
 
     Some lines have few pairs and some have only near ones, or the rounding of 16-bit parts would hide the rest.
+    The bias is zero, or if `biased`, about as small as those errors, so that where it enters shows too.
     """
     k, (rows, columns) = call.k, lines(call)
     reach = rng.integers(0, 3, k)
@@ -52,7 +53,8 @@ def cancelling(call: Call, rng: np.random.Generator) -> Sample:
         for x, sign in ((same, 1), (opposite, -1))
     )
     a, b = (few, many) if rows <= columns else (many, few)
-    return _sample(call, a, b.T, np.zeros(columns), np.ones((rows, 1)), np.ones((1, columns)))
+    bias = _wide(rng, (1, columns), call.dtype)[0] * 2.0**-8 if biased else np.zeros(columns)
+    return _sample(call, a, b.T, bias, np.ones((rows, 1)), np.ones((1, columns)))
 
 
 def ordinary(call: Call, rng: np.random.Generator) -> Sample:

@@ -1,5 +1,6 @@
 """A Schedule: the order in which an engine takes an output's terms, and what it does between them."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -38,7 +39,7 @@ class Schedule:
 
     Attributes:
         actions: Rows of an Op and its argument.
-        terms: The k of each term that CHAIN actions take, or PADDING for a zero. None means ascending.
+        terms: The k of each term that CHAIN actions take, or PADDING for a zero. None if they ascend, with any padding last.
         depth: How many terms they take, padding included.
         height: The most values that the stack holds.
     """
@@ -50,11 +51,11 @@ class Schedule:
 
 
 def scheduled(actions: Sequence[tuple[Op, int]], terms: Iterable[Array] | None = None) -> Schedule:
-    height = most = 0
-    for op, argument in actions:
-        pops = op in (Op.ADD, Op.MULTIPLY) and argument == Source.POP
-        height += (op == Op.PUSH) - pops
-        most = max(most, height)
-    depth = sum(count for op, count in actions if op == Op.CHAIN)
+    table = np.fromiter(itertools.chain.from_iterable(actions), np.int64, 2 * len(actions)).reshape(-1, 2)
+    ops, arguments = table.T
+    pops = ((ops == Op.ADD) | (ops == Op.MULTIPLY)) & (arguments == Source.POP)
+    height = ((ops == Op.PUSH).cumsum() - pops.cumsum()).max()
     order = None if terms is None else np.concatenate([np.zeros(0, np.int64), *terms])
-    return Schedule(np.array(actions, np.int64), order, depth, most)
+    if order is not None and np.array_equal(order[: (k := np.count_nonzero(order != PADDING))], np.arange(k)):
+        order = None
+    return Schedule(table, order, int(arguments[ops == Op.CHAIN].sum()), int(height))

@@ -12,8 +12,10 @@ from samebits.gemm.case import Case
 from samebits.plans.call import FP8_FORMATS
 
 _OUTPUTS, _TERMS, _ENDS = 256, 1 << 22, 1024  # the most outputs, their terms, and places for a range of K to end
-_MANY = 16  # so many different errors are not matched by chance
-_LIKELY, _CERTAIN = 4, 8  # how many times nearer to the outputs than the right product a mistake must be
+_MANY, _SOME = 16, 4  # so many different errors are not matched roughly, or closely, by chance
+# How many times nearer to the outputs than the right product a mistake must be: with many, some and few errors.
+_LIKELY, _CLOSE, _EXACT = 4, 32, 1e9
+_CERTAIN = 8
 
 
 class Cause(NamedTuple):
@@ -23,17 +25,28 @@ class Cause(NamedTuple):
     certain: bool = False
 
 
-def causes(case: Case, wrong: Array, noise: Array) -> list[Cause]:
-    """For one matrix, given which outputs are suspect and how far the right ones could be from exact."""
-    observed, x = round_to(case.observed, FP64), case.exact()
+def causes(case: Case, wrong: Array) -> list[Cause]:
+    """For one matrix, given which outputs are suspect. A mistake may touch the others too, by less."""
+    observed, exact = round_to(case.observed, FP64), case.exact().product()
     if not np.isfinite(observed[wrong]).any():
         return [Cause(f"{_where(wrong)} are Inf or NaN though no sum can overflow, as memory never written can be")]
     if not observed[wrong].any():
-        return [Cause(f"{_where(wrong)} are zero, as if they were never written")]
-    places = np.argwhere(wrong & np.isfinite(observed) & np.isfinite(noise))
+        block = _is_confined(wrong) or wrong.mean() > 0.5
+        return [
+            Cause(f"{_where(wrong)} are zero, as if never written", block and len(np.unique(exact[wrong])) >= _MANY)
+        ]
+    finite = np.isfinite(observed - exact)
+    likely = _mistakes(case, finite) or _mistakes(case, wrong & finite)
+    return likely or [Cause(f"only {_where(wrong)} are wrong")] * _is_confined(wrong)
+
+
+def _mistakes(case: Case, among: Array) -> list[Cause]:
+    if not among.any():
+        return []
+    observed, x, places = round_to(case.observed, FP64), case.exact(), np.argwhere(among)
     count = min(_OUTPUTS, max(_MANY * 2, _TERMS // case.k), len(places))
     i, j = places[np.random.default_rng(0).choice(len(places), count, replace=False)].T
-    factor, bias = (np.broadcast_to(each, wrong.shape)[i, j] for each in (x.factor, x.bias))
+    factor, bias = (np.broadcast_to(each, among.shape)[i, j] for each in (x.factor, x.bias))
     terms = x.a[i] * x.b.T[j] * factor[:, None]
     right, target = terms.sum(1), observed[i, j] - bias
     error = target - right
@@ -42,9 +55,7 @@ def causes(case: Case, wrong: Array, noise: Array) -> list[Cause]:
     def judged(text: str, product: Array, sure: bool = True) -> Iterator[tuple[float, Cause]]:
         rest = target - product
         size, spread = _rms(rest) / _rms(error), np.std(rest) / np.std(error)
-        if size * _LIKELY <= 1 and (
-            many or np.all(np.abs(rest) <= noise[i, j] * np.maximum(1, np.abs(target / right)))
-        ):
+        if size * (_LIKELY if many else _CLOSE if len(np.unique(error)) >= _SOME else _EXACT) <= 1:
             yield size, Cause(text, bool(sure and many and max(size, spread) * _CERTAIN <= 1))
 
     found = [each for text, product in _lost_terms(terms, error, many) for each in judged(text, right + product)]
@@ -59,8 +70,7 @@ def causes(case: Case, wrong: Array, noise: Array) -> list[Cause]:
             f"the product is multiplied by {ratio:.4g}, as by a wrong or missing scale", ratio * right, False
         )
     best = min((size for size, _ in found), default=0)
-    likely = [cause for size, cause in sorted(found, key=lambda each: each[0]) if size <= 2 * best]
-    return likely or [Cause(f"only {_where(wrong)} are wrong")] * _is_confined(wrong)
+    return [cause for size, cause in sorted(found, key=lambda each: each[0]) if size <= 2 * best]
 
 
 def _rms(x: Array) -> np.float64:

@@ -97,7 +97,7 @@ def _judge(case: Case, dtype: Format | None, gpus: list[Gpu], shape: tuple[int, 
     # With a bound too wide to rule anything out, a mistake can still show by being far nearer than the right product.
     suspect = beyond if beyond.any() else (observed != exact) & np.isfinite(observed - exact)
     item = np.unravel_index(np.argmax((wrong if wrong.any() else suspect).sum((-2, -1))), observed.shape[:-2])
-    likely = causes(case.item(item), suspect[item], tight[item]) if suspect[item].any() else []
+    likely = causes(case.item(item), suspect[item]) if suspect[item].any() else []
     if not wrong.any():
         likely = [cause for cause in likely if cause.certain]
         if likely:

@@ -17,7 +17,7 @@ from samebits.plans.library import has_data
 _EFFORT = 1.2e10
 _EFFORT_AFTER_A_FIT = 3e9
 _EFFORT_ON_ALL_OUTPUTS = 4e9  # beyond the first fit, which always meets them all
-_CALL, _PART, _TERM, _ELEMENT = 2.5e6, 4e4, 120, 8  # what else costs: each of a plan's parts and terms, each value read
+_CALL, _PART, _TERM, _ELEMENT = 2.5e6, 7e4, 120, 8  # what else costs: each of a plan's parts and terms, each value read
 _FEW, _SAMPLE = 6, (64, 128)
 _NEAR_MISSES, _FAILURES = 6, 4
 
@@ -41,11 +41,11 @@ def search(case: Case, exact: Array, suspects: Iterable[Fit], share: float = 1) 
         if effort > limit:
             break
         tried, effort = tried + 1, effort + _cost(few, suspect)
-        if wrong := np.count_nonzero(few.differences(suspect.gpus[0], suspect.plan)):
+        if wrong := np.count_nonzero(_differences(few, suspect)):
             misses.append((int(wrong), suspect))
             continue
         effort += _cost(sample, suspect)
-        differences = sample.differences(suspect.gpus[0], suspect.plan)
+        differences = _differences(sample, suspect)
         (judged if differences.any() else fits).append(_judged(suspect, differences))
         if differences.any():  # what caught this one will catch others
             telling = [tuple(np.argwhere(differences)[0]), *telling]
@@ -54,7 +54,7 @@ def search(case: Case, exact: Array, suspects: Iterable[Fit], share: float = 1) 
             limit = min(limit, effort + _EFFORT_AFTER_A_FIT)
 
     for _, suspect in sorted(misses, key=lambda miss: miss[0])[: max(1, _NEAR_MISSES - len(judged))]:
-        judged.append(_judged(suspect, sample.differences(suspect.gpus[0], suspect.plan)))
+        judged.append(_judged(suspect, _differences(sample, suspect)))
     fits.sort(key=lambda fit: not has_data(fit.unit.architecture))
     if sample.observed.size < case.observed.size:
         fits = _confirmed(case, fits, judged)
@@ -72,18 +72,22 @@ def _confirmed(case: Case, fits: list[Fit], failed: list[Fit]) -> list[Fit]:
     traps: list[Case] = []
     effort = 0.0
     for fit in fits:
-        if any(trap.differences(fit.gpus[0], fit.plan).any() for trap in traps):
+        if any(_differences(trap, fit).any() for trap in traps):
             continue
         effort += _cost(case, fit)
         if kept and effort > _EFFORT_ON_ALL_OUTPUTS:
             kept.append(fit)
         elif len(traps) < _FAILURES or effort < _EFFORT:
-            differences = case.differences(fit.gpus[0], fit.plan)
+            differences = _differences(case, fit)
             (failed if differences.any() else kept).append(_judged(fit, differences))
             if differences.any():
                 item = tuple(np.argwhere(differences.any((-2, -1)))[0])
                 traps.append(_block(case.item(item), np.argwhere(differences[item])))
     return kept
+
+
+def _differences(case: Case, fit: Fit) -> Array:
+    return case.differences(fit.gpus[0], fit.plan, fit.dtype)
 
 
 def _judged(fit: Fit, differences: Array) -> Fit:

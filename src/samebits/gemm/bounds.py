@@ -1,4 +1,4 @@
-"""How far rounding can take a GPU's product from the exact one. docs/plans.md derives the bounds."""
+"""How far rounding can take a GPU's product from the exact one. docs/explain.md derives the bound."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -45,12 +45,12 @@ def rounding_bound(
     a, b = _sizes(x.a, [u.a for u in units]), _sizes(x.b, [u.b for u in units])
     size = a @ b * (1 + operand_error) ** 2
     start = np.where(factor == 1, bias, 0)  # a bias can be inside the sum only where nothing scales it
-    short = [u for u in units if u.result_bits < FP32.fraction_bits]
+    short = [u for u in units if _kept(u) < FP32.fraction_bits]
     tiles, run = _reaches(x, a, b) if short or slices else (size, size)
 
     error = np.zeros(size.shape)
     for unit in units:
-        bits = min(unit.result_bits, getattr(unit.sum, "alignment_bits", 52))
+        bits = min(_kept(unit), getattr(unit.sum, "alignment_bits", 52))
         reach = (tiles if unit in short else size) + start
         own = reach * math.expm1(min(_loss(unit, k), 40)) + k * _underflow(unit)
         own = np.where(reach + own < unit.accumulator.largest, own, np.inf)
@@ -69,13 +69,19 @@ def rounding_bound(
     error += (total + error + bias) * single * (2 * (factor != 1) + (bias != 0))
     result = np.abs(x.product()) + error
     error += (result + _least(out)) * step if nearest else (2 * result + 2 * total * (bias != 0) + _least(out)) * step
-    return np.where(np.isfinite(size + bias + factor), np.where(result < out.largest, error, np.inf), np.nan)
+    finite = np.isfinite(a).all(-1, keepdims=True) & np.isfinite(b).all(-2, keepdims=True) & np.isfinite(bias + factor)
+    return np.where(finite, np.where(result < out.largest, error, np.inf), np.nan)
 
 
 def outside(observed: Array, exact: Array, bound: Array, out: Format) -> Array:
     """Where no rounding gives the observed value. An 8-bit result saturates, so even an Inf can be finite there."""
     spoilt = np.isfinite(observed) & (out.word.itemsize > 1)
     return np.where(np.isnan(bound), spoilt, ~(np.abs(observed - exact) <= bound) & np.isfinite(bound))
+
+
+def _kept(unit: Unit) -> int:
+    """Fraction bits that pass from one block to the next."""
+    return min(unit.result_bits, unit.accumulator.fraction_bits)
 
 
 def _least(format: Format) -> float:
@@ -90,18 +96,19 @@ def _sizes(x: Array, formats: Sequence[Format]) -> Array:
 
 def _loss(unit: Unit, k: int) -> float:
     """What all the steps of a sum can lose, as a share of the largest value that any of them meets."""
-    rule, last = unit.sum, 2.0**-unit.result_bits
+    rule, last = unit.sum, 2.0 ** -_kept(unit)
     if unit.accumulator == FP64:
         return k * last
+    k += -k % unit.k
     cut = 2.0 ** -min(getattr(rule, "alignment_bits", 24), getattr(rule, "sum_bits", 400))
     cut *= 1 if isinstance(rule, AlignedSum) else 3
-    blocks = k / min(rule.block, 4 if unit.result_bits == FP32.fraction_bits else rule.block) + 2
+    blocks = k / min(rule.block, 4 if _kept(unit) == FP32.fraction_bits else rule.block) + 2
     return k * (cut + 2.0**-24) + blocks * (cut + last)
 
 
 def _underflow(unit: Unit) -> float:
     flushed = unit.edges.flush_results
-    return 2 * _least(unit.accumulator) * 2.0 ** (0 if flushed else -unit.accumulator.fraction_bits)
+    return 2 * _least(unit.accumulator) * 2.0 ** (0 if flushed else -_kept(unit))
 
 
 def _never_rounds(x: Exact, size: Array, bits: int, unit: Unit) -> Array:
@@ -111,7 +118,7 @@ def _never_rounds(x: Exact, size: Array, bits: int, unit: Unit) -> Array:
     grid = np.minimum(grid, _grid(x.bias))
     exact = (size < grid * 2.0**bits) & (grid >= _least(FP16 if unit.accumulator == FP16 else FP32))
     if isinstance(unit.sum, ComplementSum):
-        exact &= ~(np.signbit(x.a).any(-1, keepdims=True) | np.signbit(x.b).any(-2, keepdims=True) | (x.bias < 0))
+        exact &= ~(np.signbit(x.a).any(-1, keepdims=True) | np.signbit(x.b).any(-2, keepdims=True) | np.signbit(x.bias))
     return np.asarray(exact & (size < unit.accumulator.largest))
 
 

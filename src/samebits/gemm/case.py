@@ -71,9 +71,9 @@ class Case:
         extras: dict[str, Any] = {"bias": self.bias, "scale_a": self.scale_a, "scale_b": self.scale_b, "dtype": dtype}
         return np.asarray(matmul(self.a, self.b, gpu=gpu, plan=plan, out_dtype=self.observed.dtype, **extras))
 
-    def differences(self, gpu: Gpu, plan: Plan) -> Array:
+    def differences(self, gpu: Gpu, plan: Plan, dtype: Any) -> Array:
         """Where the plan does not give the observed bits. Any NaN counts as any other, since copies change them."""
-        d = self.computed(gpu, plan)
+        d = self.computed(gpu, plan, dtype)
         word = f"u{d.itemsize}"
         return np.asarray((d.view(word) != self.observed.view(word)) & ((d == d) | (self.observed == self.observed)))
 

@@ -1,14 +1,11 @@
 """A Call: all that PyTorch's choice of kernel depends on, for operands that are dense and aligned."""
 
-import operator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-import numpy as np
-
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FORMATS, FP16, FP32, Format, as_format
-from samebits.plans.plan import MAX_TERMS
+from samebits.plans.plan import MAX_TERMS, plain_numbers
 from samebits.units.arithmetic import check_choice, check_range
 
 Operation: TypeAlias = Literal["mm", "linear", "scaled_mm"]
@@ -42,14 +39,11 @@ class Call:
         def put(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
+        plain_numbers(self)
         check_choice("op", self.op, get_args(Operation))
         for name in ("m", "n", "k", "batch"):
-            if isinstance(getattr(self, name), np.integer):
-                put(name, operator.index(getattr(self, name)))
             check_range(name, getattr(self, name), 1, MAX_TERMS)
         for name in _SWITCHES:
-            if isinstance(getattr(self, name), np.bool):
-                put(name, bool(getattr(self, name)))
             check_choice(name, getattr(self, name), (False, True))
         put("dtype", as_format(self.dtype))
         put("out_dtype", natural_output(self.dtype) if self.out_dtype is None else as_format(self.out_dtype))

@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
+import numpy as np
+
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FP16, FP32, ROUNDINGS, Format, Rounding, as_format
 from samebits.plans.tables import VERSION, as_table, check_version, from_table, parse
@@ -59,6 +61,7 @@ class Split:
     running: Format = FP32
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         check_range("size", self.size, 1, MAX_TERMS)
         if self.ways is not None:
             check_range("ways", self.ways, 1, MAX_WAYS)
@@ -124,6 +127,7 @@ class Plan:
     kernel: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         _set_tuple(self, "splits", MAX_SPLITS)
         if not all(isinstance(split, Split) for split in self.splits):
             raise BadValue("splits must be a list of sb.Split")
@@ -184,6 +188,13 @@ def plan_from(table: object) -> Plan:
 
 def labelled(plan: Plan, **labels: Any) -> Plan:
     return dataclasses.replace(plan, **labels)
+
+
+def plain_numbers(record: object) -> None:
+    """NumPy's integers and booleans become Python's."""
+    for name, value in vars(record).items():
+        if isinstance(value, np.integer | np.bool):
+            object.__setattr__(record, name, value.item())
 
 
 def _set_tuple(record: object, name: str, most: int) -> None:

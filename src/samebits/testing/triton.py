@@ -25,6 +25,7 @@ from samebits.formats.format import (
 from samebits.gemm.products import mma
 from samebits.plans.scheduling import ordinary_cores
 from samebits.units import catalog
+from samebits.units.arithmetic import Widened
 from samebits.units.catalog import Gpu
 from samebits.units.unit import Unit
 
@@ -101,7 +102,11 @@ class _Patches:
             return None
         unit = self._unit(formats[0], formats[1], formats[2], precision.name, a.data.shape[-2])
         short = unit.a.word.itemsize == 1 and unit.accumulator == FP32 and unit.instruction == "wgmma"
-        dot = _Dot(_values(a), _values(b), unit, imprecise if short else 0)
+        x, y = _values(a), _values(b)
+        if isinstance(unit.arithmetic, Widened):  # Triton widens fp8 itself: in the same order, but with c first
+            unit = unit.replace(arithmetic=unit.sum, dtype=unit.arithmetic.format)
+            x, y = round_to(x, unit.a), round_to(y, unit.b)
+        dot = _Dot(x, y, unit, imprecise if short else 0)
         result = self._handle(_accumulated(dot, _values(c)), c.dtype)
         if not c.data.any() and not dot.restart:
             result.attr["samebits"] = dot

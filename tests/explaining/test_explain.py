@@ -1,0 +1,174 @@
+import json
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits.formats.format import E4M3FNUZ, FP16
+from tests.helpers import KINDS, from_hex, normal, seeded
+
+
+def operands(dtype, m=48, n=48, k=512):
+    return normal(seeded("a"), (m, k), dtype), normal(seeded("b"), (k, n), dtype)
+
+
+@pytest.mark.parametrize("how", [{}, {"dtype": "tf32"}, {"dtype": "tf32", "gpu": "rtx3090"}])
+def test_pytorch_53635_rounds_ties_away(how):
+    found = sb.explain(np.float32([[1024.5]]), np.float32([[1]]), np.float32([[1025]]), **how)
+    assert found.verdict == "reproduced"
+    assert {(fit.unit.a.name, fit.plan.conversion) for fit in found.fits} == {("tf32", "nearest_away")}
+    assert "ties away" in str(found)
+    assert "allow_tf32" in found.settings[0]
+
+
+def test_pytorch_151658_is_an_in_order_sum_against_a_pairwise_one():
+    w, x = from_hex("b8d1 3aed 3647 303a", FP16), from_hex("b97f ba93 3a43 2f83", FP16)
+    in_order, pairwise = ({f.plan.kernel for f in sb.explain(w, x, n * 2.0**-16).fits} for n in (1623, 1624))
+    assert "an in-order sum" in in_order - pairwise
+    assert "a pairwise sum" in pairwise - in_order
+
+
+@pytest.mark.parametrize("gpu", [None, "h100"])
+def test_triton_2767_lost_its_last_terms(gpu):
+    a, b = np.ones((1, 11528), np.float16), np.ones((11528, 8), np.float16)
+    found = sb.explain(a, b, np.full((1, 8), 11520, np.float32), gpu=gpu)
+    assert (found.verdict, found.outside, found.outliers[0].exact) == ("impossible", 8, 11528)
+    assert found.causes[0].startswith("8 of the 11,528 terms along K are missing")
+
+
+def test_uccl_804_reads_fnuz_as_ocp():
+    a, b = operands("e4m3fnuz")
+    d = sb.matmul(a.view(sb.cast(0, "e4m3").dtype), b.view(sb.cast(0, "e4m3").dtype), gpu="h100")
+    found = sb.explain(a, b, d)
+    assert (found.verdict, found.causes) == (
+        "impossible",
+        ("the operands' fnuz fp8 bytes (e4m3fnuz) are read as OCP fp8 (e4m3)",),
+    )
+    with pytest.raises(sb.SamebitsError, match="fnuz and OCP"):
+        sb.explain(a, b, d, gpu="h100")
+    assert a.dtype == E4M3FNUZ.dtype
+
+
+def zeroed(d):
+    d[32:] = 0
+    return d
+
+
+MISTAKES = {
+    r"8 of the 512 terms along K are missing (k = 504 to 511)": lambda f, a, b: f(a[:, :504], b[:504]),
+    r"1 of the 512 terms along K is missing (k = 0 to 0)": lambda f, a, b: f(a[:, 1:], b[1:]),
+    r"64 of the 512 terms along K are missing (k = 128 to 191)": lambda f, a, b: f(
+        np.delete(a, np.s_[128:192], 1), np.delete(b, np.s_[128:192], 0)
+    ),
+    r"32 of the 512 terms along K are counted twice (k = 480 to 511)": lambda f, a, b: f(
+        np.hstack([a, a[:, 480:]]), np.vstack([b, b[480:]])
+    ),
+    "b is read transposed": lambda f, a, b: f(a, b.reshape(b.T.shape).T),
+    "a is read transposed": lambda f, a, b: f(a.T.reshape(a.shape), b),
+    "the result is transposed": lambda f, a, b: f(a, b).T,
+    "rows 32 to 47 and columns 0 to 47 are zero": lambda f, a, b: zeroed(f(a, b)),
+    "multiplied by 8": lambda f, a, b: f(a, b, scale_a=8),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "e4m3"])
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_named(monkeypatch, cause, dtype):
+    monkeypatch.setattr("samebits.explaining.search._EFFORT", 1e8)
+    a, b = operands(dtype)
+    plan = sb.plan_for("scaled_mm" if dtype == "e4m3" else "mm", 48, 48, 512, dtype, gpu="h100")
+    d = MISTAKES[cause](lambda x, y, **how: sb.matmul(x, y, gpu="h100", plan=plan, **how), a, b)
+    found = sb.explain(a, b, d, dtype=dtype)
+    assert found.verdict == "impossible"
+    assert cause in found.causes[0], found
+
+
+@pytest.mark.parametrize("value", [40, np.nan, np.inf])
+@pytest.mark.parametrize("out", ["bf16", "fp32"])
+def test_one_wrong_output_is_pointed_at(value, out):
+    a, b = operands("bf16", k=2048)
+    d = sb.matmul(np.stack([a, a[::-1]]), b, gpu="a100", out_dtype=out)
+    d[1, 7, 9] += value
+    found = sb.explain(np.stack([a, a[::-1]]), b, d, gpu="a100")
+    assert (found.verdict, found.outside, found.outliers[0].index, found.fits) == ("impossible", 1, (1, 7, 9), ())
+    assert json.loads(json.dumps(found.as_data(), allow_nan=False))["outliers"][0]["index"] == [1, 7, 9]
+
+
+def test_a_missing_bias():
+    a, b = operands("fp16")
+    assert sb.explain(a, b, sb.matmul(a, b, gpu="t4"), bias=b[0], gpu="t4").causes == ("the bias is missing",)
+
+
+def test_an_order_that_no_library_has_is_plausible():
+    a, b = operands("bf16")
+    d = sb.matmul(a, b, gpu="h100", out_dtype="fp32", plan=sb.Plan([sb.Split(37, 3)]))
+    found = sb.explain(a, b, d)
+    assert (found.verdict, found.fits, found.causes) == ("plausible", (), ())
+    assert 0 < found.nearest.differing <= found.nearest.compared
+    assert abs(found.outliers[0].observed - found.outliers[0].exact) < found.outliers[0].bound
+
+
+@pytest.mark.parametrize(("gpu", "architecture"), [("v100", "volta"), ("a100", "ampere"), ("mi300x", "cdna3")])
+def test_float32_outputs_tell_gpus_apart(gpu, architecture):
+    a, b = operands("fp16")
+    found = sb.explain(a, b, sb.matmul(a, b, gpu=gpu, out_dtype="fp32"))
+    owners = {name for fit in found.fits for name in fit.gpus}
+    assert owners & {"volta", "ampere", "hopper", "cdna2", "cdna3"} == {architecture}
+    assert found.nearest.differing > found.nearest.compared / 10
+
+
+@pytest.mark.parametrize(
+    ("dtype", "plan", "setting"),
+    [
+        ("bf16", sb.Plan([sb.Split(128, partial="bf16")]), "allow_bf16_reduced_precision_reduction = False"),
+        ("fp16", sb.Plan(accumulator="fp16"), "allow_fp16_accumulation = False"),
+        ("e4m3", sb.Plan(), "use_fast_accum=False"),
+        ("e4m3", sb.Plan([sb.Split(128)]), "use_fast_accum=True"),
+        ("fp32", sb.Plan(instruction="fma"), "allow_tf32 = True"),
+    ],
+)
+def test_the_setting_is_named(dtype, plan, setting):
+    a, b = operands(dtype)
+    assert setting in sb.explain(a, b, sb.matmul(a, b, gpu="h100", plan=plan), gpu="h100").settings[0]
+
+
+def test_autocast_and_a_widened_result_are_seen_through(torch):
+    a, b = (torch.tensor(x) for x in operands("fp32"))
+    found = sb.explain(a, b, sb.matmul(a, b, gpu="h100", dtype="bf16").double(), gpu="h100")
+    assert (found.verdict, found.fits[0].dtype.name, found.output_format.name) == ("reproduced", "bf16", "bf16")
+
+
+def test_scales_and_fp64():
+    a, b = operands("e4m3")
+    scales = {"scale_a": seeded().random((48, 1), np.float32), "scale_b": seeded().random((1, 48), np.float32)}
+    assert [fit.plan.scaling for fit in sb.explain(a, b, sb.matmul(a, b, gpu="h100", **scales), **scales).fits] == [
+        "b_first"
+    ]
+    a, b = operands("fp64")
+    assert sb.explain(a, b, sb.matmul(a, b, gpu="a100", dtype="fp64")).verdict == "reproduced"
+    assert sb.explain(a, b, a[:, ::-1] @ b[::-1]).verdict == "plausible"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_hard_inputs_are_reproduced(monkeypatch, kind):
+    monkeypatch.setattr("samebits.explaining.search._EFFORT", 3e8)
+    a, b, c = sb.testing.hard_inputs(9, 20, 70, "bf16", kind=kind)
+    assert sb.explain(a, b, sb.matmul(a, b, bias=c, gpu="mi300x"), bias=c).verdict == "reproduced"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"observed": np.zeros((3, 2))}, "is it transposed"),
+        ({"observed": np.full((2, 3), 0.1)}, "printed with few digits"),
+        ({"observed": np.full((2, 3), 4097.0), "out_dtype": "fp16"}, "not its out_dtype"),
+        ({"bias": np.ones(2)}, "bias has shape"),
+        ({"dtype": "mxfp8"}, "no block-scaled"),
+        ({"gpu": "h1000"}, "unknown GPU"),
+        ({"a": np.ones((2, 0)), "b": np.ones((0, 3))}, "nothing to explain"),
+    ],
+)
+def test_bad_input(change, words):
+    given = {"a": np.ones((2, 4), np.float16), "b": np.ones((4, 3), np.float16), "observed": np.zeros((2, 3))}
+    with pytest.raises(sb.SamebitsError, match=words):
+        sb.explain(**given | change)

@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits.testing import assert_bits_equal, assert_matmul, assert_within_bound
+from tests.helpers import normal, seeded
+
+A, B = normal(seeded("a"), (40, 600), "bf16"), normal(seeded("b"), (600, 50), "bf16")
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "message"),
+    [
+        (
+            np.float16([[1, 2], [3, 4]]),
+            np.float16([[1, 2], [3.004, 4.004]]),
+            "2 of 4 values differ, by at most 2 ulps; the first, at [1, 0], is 3.0 (0x4200), not 3.00390625 (0x4202)",
+        ),
+        (
+            np.float32(0),
+            np.float32(-0.0),
+            "in the sign of zero; the first, at [], is 0.0 (0x00000000), not -0.0 (0x80000000)",
+        ),
+        (
+            np.float16([np.nan]),
+            -np.float16([np.nan]),
+            "1 of them with a NaN; the first, at [0], is nan (0x7e00), not nan (0xfe00)",
+        ),
+        (np.int8([-1]), np.int8([1]), "1 of 1 values differ; the first, at [0], is -1 (0xff), not 1 (0x01)"),
+        (np.float16([1]), np.float32([1]), "the type is float16, not float32"),
+        (np.ones(2), np.ones((1, 2)), "the shape is (2,), not (1, 2)"),
+    ],
+)
+def test_a_difference_is_described(actual, expected, message):
+    assert_bits_equal(actual, actual.copy())
+    with pytest.raises(AssertionError) as failure:
+        assert_bits_equal(actual, expected)
+    assert str(failure.value).endswith(message)
+
+
+def test_tensors(torch):
+    x = torch.tensor([1.0, 2.0], dtype=torch.bfloat16, requires_grad=True)
+    assert_bits_equal(x, sb.cast([1, 2], "bf16"))
+    with pytest.raises(AssertionError, match=r"^logits: 1 of 2 values differ, by at most 128 ulps"):
+        assert_bits_equal(x, x * x, message="logits")
+
+
+def test_assert_matmul_holds_the_gpu_and_the_plan():
+    plan = sb.Plan([sb.Split(64)])
+    d = sb.matmul(A, B, gpu="h100", plan=plan, bias=B[0], out_dtype="fp32")
+    assert_matmul(d, A, B, gpu="h100", plan=plan, bias=B[0])
+    for how in ({"gpu": "a100", "plan": plan}, {"gpu": "h100"}):
+        with pytest.raises(AssertionError, match="of 2,000 values differ"):
+            assert_matmul(d, A, B, bias=B[0], **how)
+    with pytest.raises(AssertionError, match="the shape is"):
+        assert_matmul(d.T, A, B, gpu="h100")
+
+
+@pytest.mark.parametrize(("a", "b"), [(A, B), (np.stack([A, -A, A[::-1]]), B), (A[0], B), (A, B[:, 0])])
+def test_a_sample_has_the_corners_and_gives_their_own_index(monkeypatch, a, b):
+    monkeypatch.setattr("samebits.testing.assertions._WHOLE_WORK", 0)
+    d = sb.matmul(a, b, gpu="h100", scale_a=0.5)
+    assert_matmul(d, a, b, gpu="h100", scale_a=0.5, samples=16)
+    d.flat[-1] *= 2
+    with pytest.raises(AssertionError, match="sampled values differ") as failure:
+        assert_matmul(d, a, b, gpu="h100", scale_a=0.5, samples=16)
+    assert f"at {[size - 1 for size in d.shape]}" in str(failure.value)
+
+
+def test_the_bound_takes_any_order_and_no_mistake():
+    for gpu in ("h100", "mi300x"):
+        assert_within_bound(sb.matmul(A, B, gpu=gpu, plan=sb.Plan([sb.Split(7, 5)])), A, B)
+    x, y = A.astype(np.float32) * 1.1, B.astype(np.float32)
+    assert_within_bound(x @ y, x, y)
+    assert_within_bound(sb.matmul(x, y, gpu="h100", dtype="tf32"), x, y, dtype="tf32", gpu="h100")
+    rounded = sb.matmul(A, B, gpu="h100", plan=sb.Plan([sb.Split(64, running="bf16")]))
+    assert_within_bound(rounded, A, B, slices=10)
+    cut = sb.cast(sb.matmul(A, B, gpu="h100", out_dtype="fp32"), "bf16", rounding="toward_zero")
+    for wrong in (rounded, cut, sb.matmul(A[:, 1:], B[1:], gpu="h100")):
+        with pytest.raises(AssertionError, match="outside the rounding bound; the worst, at"):
+            assert_within_bound(wrong, A, B, gpu="h100")
+
+
+def test_hard_inputs_repeat_and_tell_gpus_apart():
+    a, b, c = sb.testing.hard_inputs(8, 9, 64, "fp16")
+    assert [(x.shape, x.dtype.name) for x in (a, b, c)] == [
+        ((8, 64), "float16"),
+        ((64, 9), "float16"),
+        ((8, 9), "float32"),
+    ]
+    assert_bits_equal(a, sb.testing.hard_inputs(8, 9, 64, "fp16")[0])
+    assert (
+        len({sb.mma(a, b, c, unit=sb.unit(gpu, "fp16")).tobytes() for gpu in ("v100", "a100", "h100", "mi300x")}) == 4
+    )
+    with pytest.raises(sb.SamebitsError, match="kind must be normal"):
+        sb.testing.hard_inputs(1, 1, 1, "fp16", kind="hard")
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus"),
+    [([], "a100 h100 b200 mi300x"), (["-o", "sb_gpus=t4"], "t4"), (["--sb-gpus", "v100, m4"], "v100 m4")],
+)
+def test_the_fixture_runs_a_test_over_gpus(tmp_path, flags, gpus):
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["samebits.testing.plugin"]')
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\ndef test_all(sb_gpu): pass\n"
+        "@pytest.mark.sb_gpus('ada')\ndef test_one(sb_gpu): assert sb_gpu == 'ada'"
+    )
+    command = [sys.executable, "-m", "pytest", "-v", "--strict-markers", *flags]
+    lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.splitlines()
+    passed = [line.split()[0].partition("::")[2] for line in lines if "PASSED" in line]
+    assert passed == [*(f"test_all[{gpu}]" for gpu in gpus.split()), "test_one[ada]"]
