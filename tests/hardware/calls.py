@@ -1,10 +1,8 @@
 """Whole PyTorch calls on an H100, whose operands follow from a seed.
 
 data/h100-calls.json.xz has two sets. `listed` is a fixed list of 287 calls, and `fresh` is 500 random ones, of a
-seed that the model of `plan_for` was not fitted to.
-Each has its kernels and the hashes of its whole result
-and of a sample.
-On an H100, `python -m tests.hardware.calls` records them and data/h100-plans.json again.
+seed that the model of `plan_for` was not fitted to. Each has its kernels and the hashes of its whole result and of a
+sample. On an H100, `python -m tests.hardware.calls` records them and data/h100-plans.json again.
 """
 
 import functools

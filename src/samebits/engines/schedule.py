@@ -39,7 +39,7 @@ class Schedule:
 
     Attributes:
         actions: Rows of an Op and its argument.
-        terms: The k of each term that CHAIN actions take, or PADDING for a zero. None if they ascend, with any padding last.
+        terms: The k of each term that is chained, or PADDING for a zero. None if they ascend, padded last.
         depth: How many terms they take, padding included.
         height: The most values that the stack holds.
     """
