@@ -44,6 +44,8 @@ def test_explain_exits_with_1_only_for_the_impossible(run):
     assert "6 of the 70 terms along K are missing" in run("explain a.npy b.npy short.npy --gpu a100", 1)
     run("explain a.npy b.npy d.csv", 2)
     assert "--out-dtype" in run.err
+    run("explain a.npy b.npy d.csv --dtype fp32", 2)
+    assert "at most 5 digits" in run.err
 
 
 @pytest.mark.parametrize(
@@ -64,3 +66,11 @@ def test_explain_exits_with_1_only_for_the_impossible(run):
 def test_errors(run, line, words):
     run(line, 2)
     assert words in run.err
+
+
+def test_one_plan_says_what_becomes_of_float32(run):
+    np.save("x.npy", np.float32([[1024.5]]))
+    np.save("one.npy", np.float32([[1]]))
+    for plan, value in ((sb.Plan(conversion="nearest_away"), 1025), (sb.Plan(instruction="fma"), 1024.5)):
+        Path("p.json").write_text(plan.to_json())
+        assert run("matmul x.npy one.npy --gpu h100 --plan p.json --json")["values"] == [[value]]

@@ -172,3 +172,64 @@ def test_bad_input(change, words):
     given = {"a": np.ones((2, 4), np.float16), "b": np.ones((4, 3), np.float16), "observed": np.zeros((2, 3))}
     with pytest.raises(sb.SamebitsError, match=words):
         sb.explain(**given | change)
+
+
+@pytest.fixture
+def no_search(monkeypatch):
+    monkeypatch.setattr("samebits.explaining.explain.suspects", lambda *_: ())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "plan"),
+    [
+        ("e4m3", sb.Plan([sb.Split(32, 2)])),
+        ("e4m3", sb.Plan([sb.Split(12288)], output="bf16")),
+        ("bf16", sb.Plan([sb.Split(24, running="bf16")])),
+        ("fp16", sb.Plan([sb.Split(5000)], accumulator="fp16")),
+    ],
+    ids=str,
+)
+def test_a_sum_that_stalls_on_positive_data_has_lost_no_terms(no_search, dtype, plan):
+    rng = seeded()
+    a, b = sb.cast(rng.random((16, 16384)) * rng.random((16, 1)) * 4, dtype), sb.cast(rng.random((16384, 16)), dtype)
+    assert sb.explain(a, b, sb.matmul(a, b, gpu="h100", plan=plan), gpu="h100").verdict == "plausible"
+
+
+@pytest.mark.parametrize(("dtype", "k"), [("bf16", 256), ("bf16", 4096), ("fp16", 16384), ("e4m3", 4096)])
+@pytest.mark.parametrize(
+    ("cause", "spoil"),
+    [
+        ("multiplied by 1.2", lambda d: d * 1.25),
+        ("multiplied by -", np.negative),
+        ("as after a ReLU", lambda d: np.maximum(d, 0)),
+        ("each row has a number", lambda d: d + d[:, :1]),
+        ("", lambda d: d[::-1]),
+    ],
+)
+def test_a_gross_error_does_not_hide_in_a_wide_bound(no_search, dtype, k, cause, spoil):
+    a, b = operands(dtype, 16, 16, k)
+    d = sb.matmul(a, b, gpu="h100", out_dtype="fp32", plan=sb.Plan([sb.Split(128)]))
+    found = sb.explain(a, b, sb.cast(spoil(d), "fp16" if dtype == "fp16" else "bf16"), gpu="h100")
+    assert found.verdict == "impossible"
+    assert cause in "".join(found.causes)
+
+
+def test_a_large_sum_that_is_scaled_down_cannot_overflow(no_search):
+    a, b = (sb.cast(x.astype(np.float32) * 100, "e4m3", saturate=True) for x in operands("fp16"))
+    assert sb.explain(a, b, np.full((48, 48), np.nan, np.float16), scale_a=0.01, scale_b=0.01).verdict == "impossible"
+
+
+def test_one_widened_value_is_seen_through():
+    a = sb.cast(np.ones((3, 999)), "bf16")
+    found = sb.explain(a, a.T, np.full((3, 3), 1000, np.float32), gpu="h100")
+    assert (found.verdict, found.output_format.name) == ("reproduced", "bf16")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "e4m3"])
+def test_no_hard_input_makes_a_true_result_impossible(no_search, dtype, kind):
+    a, b, _ = sb.testing.hard_inputs(8, 12, 1001, dtype, kind=kind)
+    plan = sb.plan_for("scaled_mm" if dtype == "e4m3" else "mm", 127, 255, 1001, dtype, gpu="h100")
+    for bias in (None, normal(seeded(), 12, "bf16" if dtype == "e4m3" else dtype)):
+        d = sb.matmul(a, b, gpu="h100", plan=plan, bias=bias)
+        assert sb.explain(a, b, d, bias=bias, dtype=dtype, gpu="h100").verdict == "plausible"

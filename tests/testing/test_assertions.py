@@ -113,3 +113,15 @@ def test_the_fixture_runs_a_test_over_gpus(tmp_path, flags, gpus):
     lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.splitlines()
     passed = [line.split()[0].partition("::")[2] for line in lines if "PASSED" in line]
     assert passed == [*(f"test_all[{gpu}]" for gpu in gpus.split()), "test_one[ada]"]
+
+
+def test_a_bound_that_holds_nothing_says_so():
+    a = normal(seeded(), (8, 8192), "e4m3")
+    with pytest.warns(UserWarning, match="zeros would pass") as caught:
+        assert_within_bound(np.zeros((4, 4), np.float32), a[:4], a[4:].T, gpu="h100")
+    assert caught[0].filename == __file__
+
+
+def test_the_wrong_infinity_is_outside():
+    with pytest.raises(AssertionError, match="outside"):
+        assert_within_bound(np.float32([np.inf]), np.float32([[-np.inf]]), np.float32([1]))

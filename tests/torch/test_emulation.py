@@ -152,3 +152,73 @@ def test_errors_stay_pytorchs_own():
             randn(2, 2) @ randn(2, 2).float()
     with pytest.raises(sb.SamebitsError, match="no unit for bf16"), sb.torch.emulate("v100"):
         randn(2, 2) @ randn(2, 2)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_inference_mode_makes_the_same_calls_and_leaves_other_operators_alone(autocast):
+    layer, x, image = torch.nn.Linear(3072, 768), randn(2, 4, 3072).float(), randn(1, 3, 9, 9).float()
+    attention = torch.nn.MultiheadAttention(48, 4, batch_first=True)
+
+    def program():
+        y = x[..., :48]
+        with torch.autocast("cpu", enabled=autocast):
+            products = layer(x.transpose(0, 1)), layer(x[:, -1:]), attention(y, y, y)[0], torch.einsum("abc,adc", x, x)
+            return F.interpolate(image, scale_factor=2.3, mode="bicubic"), *products
+
+    with torch.no_grad(), sb.torch.emulate("h100") as plain:
+        expected = program()
+    with torch.inference_mode(), sb.torch.emulate("h100") as run:
+        got = program()
+    assert [x.dtype for x in got] == [x.dtype for x in expected]
+    if not autocast:  # its copy of a weight needs no gradient here, so PyTorch itself folds the batch differently
+        assert run.products == plain.products
+        for each, other in zip(got, expected, strict=True):
+            assert_bits_equal(each, other)
+    assert_bits_equal(got[0], program()[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_mask(dtype):
+    q, mask = randn(2, 5, 16, dtype=dtype), torch.nn.Transformer.generate_square_subsequent_mask(5)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True, dtype=dtype)
+    with sb.torch.emulate("h100"):
+        assert_bits_equal(
+            F.scaled_dot_product_attention(q, q, q, mask), F.scaled_dot_product_attention(q, q, q, is_causal=True)
+        )
+        assert_bits_equal(layer(q, mask), layer(q, mask.isinf()))
+
+
+def test_evidence_does_not_carry_to_another_call_or_gpu():
+    call = sb.Call("linear", 8, 768, 3072, "bf16")
+    plan = sb.plan_for("linear", 8, 768, 3072, "bf16", gpu="h100")
+    for gpu, plans, evidence in (
+        ("h100", {call: plan}, "recorded"),
+        ("mi300x", {call: plan}, "assumed"),
+        ("h100", plan, "assumed"),
+    ):
+        with sb.torch.emulate(gpu, plans) as run:
+            F.linear(randn(8, 3072), randn(768, 3072))
+        assert f"1 {evidence}" in str(run)
+    assert sb.plan_for("linear", 8, 768, 3072, "bf16", gpu="a100", plans={call: plan}).evidence == "assumed"
+
+
+def test_compiled_code_is_emulated_and_compiles_afterwards():
+    graphs = []
+    square = torch.compile(lambda x: x @ x, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with sb.torch.emulate("h100") as run:
+        square(randn(4, 4))
+    square(randn(4, 4))
+    assert (run.products.total(), len(graphs)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "program"),
+    [
+        ("_euclidean_dist", lambda x: torch.cdist(x, x)),
+        ("linalg_matrix_exp", torch.matrix_exp),
+        ("cond", lambda x: torch.cond(x.sum() > 0, lambda y: y @ y, lambda y: -y @ y, (x,))),
+    ],
+)
+def test_hidden_products_are_reported(name, program):
+    with pytest.warns(sb.torch.NotEmulatedWarning, match=name), sb.torch.emulate("h100"):
+        program(randn(30, 30).float())

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def capture_plans(calls: Iterable[Call], *, device: str = "cuda", gpu: Gpu | None = None) -> Plans:
+def capture_plans(calls: Call | Iterable[Call], *, device: str = "cuda", gpu: Gpu | None = None) -> Plans:
     """Find the plan that PyTorch follows for each call on a live GPU, with its settings as they are now.
 
     The kernels that run suggest plans, cancellation probes choose among them, and fresh data confirms the
@@ -40,7 +40,7 @@ def capture_plans(calls: Iterable[Call], *, device: str = "cuda", gpu: Gpu | Non
         device: PyTorch's name for it.
         gpu: Whose units it has, if the driver's name for it does not say.
     """
-    outcomes = list(captured(list(calls), Live(device), gpu))
+    outcomes = list(captured(list(calls) if isinstance(calls, Iterable) else [calls], Live(device), gpu))
     for outcome in outcomes:
         if not outcome.plan:
             warnings.warn(f"{outcome.call} is undetermined: {outcome.reason}", stacklevel=2)

@@ -1,7 +1,9 @@
 """The command that explains an observed product."""
 
+import math
 from typing import Annotated
 
+import numpy as np
 from typer import Argument, Option
 
 import samebits as sb
@@ -51,5 +53,10 @@ def _as_printed(d: Array, spec: str, out: Format, named: bool) -> Array:
         return d
     if not named and out != FP32:
         raise BadValue(f"{spec}: its values have been rounded to decimals, so say their format with --out-dtype")
+    digits = max(
+        (len(np.format_float_scientific(x).partition("e")[0].lstrip("-")) - 1 for x in d.flat[:4096]), default=0
+    )
+    if digits < (needed := int((out.fraction_bits + 1) * math.log10(2))):
+        raise BadValue(f"{spec}: its values have at most {digits} digits, and {out}'s need {needed} or more")
     note(f"{spec}: its values are rounded to {out}")
     return sb.cast(d, out)  # type: ignore[no-any-return]

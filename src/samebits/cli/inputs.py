@@ -1,6 +1,7 @@
 """The matrices and plans that commands are given."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from samebits.files.matrices import locate, read_matrix
 from samebits.formats.arrays import Array
 from samebits.formats.format import Format, as_format
 from samebits.plans.call import Call, Operation
-from samebits.plans.library import library_plan
+from samebits.plans.library import claimed_for, library_plan
 from samebits.plans.plan import Plan
 from samebits.plans.store import read_plans
 
@@ -43,12 +44,13 @@ def call(a: Array, b: Array, dtype: Format, out_dtype: str | None, bias: bool, t
     return Call(op, max(m, 1), max(n, 1), max(k, 1), dtype, bias=bias, out_dtype=out_dtype, batch=max(count, 1))
 
 
-def plan(spec: str, call: Call, gpu: str) -> Plan:
+def plan(spec: str, gpu: str, call: Callable[[], Call]) -> Plan:
+    """A file of one plan fits any product, even one that PyTorch has no call for."""
     if spec == "pytorch":
-        return library_plan(call, gpu)
+        return library_plan(call(), gpu)
     found = read_plans(spec)
     if isinstance(found, Plan):
-        return found
-    if call not in found:
-        raise BadFile(f"{spec}: none of its {len(found):,} calls is {call}; --transpose-b makes a call linear")
-    return found[call]
+        return claimed_for(found, gpu)
+    if call() not in found:
+        raise BadFile(f"{spec}: none of its {len(found):,} calls is {call()}; --transpose-b makes a call linear")
+    return claimed_for(found[call()], gpu)

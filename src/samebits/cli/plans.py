@@ -16,7 +16,7 @@ from samebits.cli.output import counted, known, print_json, print_table, printab
 from samebits.errors import BadFile, BadValue
 from samebits.formats.format import as_format
 from samebits.plans.call import Call
-from samebits.plans.library import library_plan
+from samebits.plans.library import claimed_for, library_plan
 from samebits.plans.plan import Plan
 from samebits.plans.store import Plans
 from samebits.plans.tables import as_table
@@ -38,7 +38,7 @@ TransposedA = Annotated[bool, Option("--transposed-a", help="A is stored as K x 
 
 def show(
     shapes: Shapes = None,
-    gpu: options.Gpu = "h100",
+    gpu: Annotated[str | None, Option(help="A card or an architecture. By default h100, or the file's.")] = None,
     file: Annotated[Path | None, Option("--file", "-f", help="Captured plans. With no shapes, all are shown.")] = None,
     op: Op = None,
     dtype: Dtype = "bf16",
@@ -56,7 +56,9 @@ def show(
     calls = (
         list(stored) if file and not shapes else _calls(shapes, op, dtype, out_dtype=out_dtype, batch=batch, **switches)
     )
-    _print([(call, stored.get(call) or library_plan(call, gpu), {}) for call in calls], as_json)
+    if gpu:
+        stored = Plans((call, claimed_for(plan, gpu)) for call, plan in stored.items())
+    _print([(call, stored.get(call) or library_plan(call, gpu or "h100"), {}) for call in calls], as_json)
 
 
 def capture(

@@ -48,16 +48,19 @@ def matmul(
 ) -> None:
     """Compute A @ B with a GPU's bits, as one ascending chain of its matrix instructions or by a plan."""
     x, y = inputs.operands(a, b, dtype, transpose_b)
-    fp32 = plan and dtype and as_format(dtype) == FP32
-    unit = None if fp32 else unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
     shape, chosen = result_shape(x.shape, y.shape), None
-    if plan is not None:
-        if (as_format(accumulator), instruction, k) != (FP32, None, None):
-            raise BadValue("a plan chooses the instruction itself, so leave out --accumulator, --instruction and --k")
-        call = inputs.call(x, y, unit.a if unit else FP32, out_dtype, bias is not None, transpose_b)
-        chosen = inputs.plan(plan, call, gpu)
-    if chosen or not unit:
-        unit = planned_unit(x, y, gpu, dtype, chosen or sb.Plan())
+    if plan is None:
+        unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
+    elif (as_format(accumulator), instruction, k) != (FP32, None, None):
+        raise BadValue("a plan chooses the instruction itself, so leave out --accumulator, --instruction and --k")
+    else:
+
+        def call() -> sb.Call:
+            format = as_format(dtype) if dtype else unit_for(x, y, gpu, None).a
+            return inputs.call(x, y, format, out_dtype, bias is not None, transpose_b)
+
+        chosen = inputs.plan(plan, gpu, call)
+        unit = planned_unit(x, y, gpu, dtype, chosen)
     if output:
         check_destination(output, len(shape))
         if output.exists() and any(

@@ -12,7 +12,7 @@ from samebits.gemm.case import Case
 from samebits.plans.call import FP8_FORMATS
 
 _OUTPUTS, _TERMS, _ENDS = 256, 1 << 22, 1024  # the most outputs, their terms, and places for a range of K to end
-_MANY, _SOME = 16, 4  # so many different errors are not matched roughly, or closely, by chance
+MANY, _SOME = 16, 4  # so many different errors are not matched roughly, or closely, by chance
 # How many times nearer to the outputs than the right product a mistake must be: with many, some and few errors.
 _LIKELY, _CLOSE, _EXACT = 4, 32, 1e9
 _CERTAIN = 8
@@ -31,10 +31,9 @@ def causes(case: Case, wrong: Array) -> list[Cause]:
     if not np.isfinite(observed[wrong]).any():
         return [Cause(f"{_where(wrong)} are Inf or NaN though no sum can overflow, as memory never written can be")]
     if not observed[wrong].any():
+        how = "as after a ReLU" if (exact[wrong] < 0).all() and wrong.sum() >= MANY else "as if never written"
         block = _is_confined(wrong) or wrong.mean() > 0.5
-        return [
-            Cause(f"{_where(wrong)} are zero, as if never written", block and len(np.unique(exact[wrong])) >= _MANY)
-        ]
+        return [Cause(f"{_where(wrong)} are zero, {how}", block and len(np.unique(exact[wrong])) >= MANY)]
     finite = np.isfinite(observed - exact)
     likely = _mistakes(case, finite) or _mistakes(case, wrong & finite)
     return likely or [Cause(f"only {_where(wrong)} are wrong")] * _is_confined(wrong)
@@ -44,19 +43,24 @@ def _mistakes(case: Case, among: Array) -> list[Cause]:
     if not among.any():
         return []
     observed, x, places = round_to(case.observed, FP64), case.exact(), np.argwhere(among)
-    count = min(_OUTPUTS, max(_MANY * 2, _TERMS // case.k), len(places))
+    count = min(_OUTPUTS, max(MANY * 2, _TERMS // case.k), len(places))
     i, j = places[np.random.default_rng(0).choice(len(places), count, replace=False)].T
     factor, bias = (np.broadcast_to(each, among.shape)[i, j] for each in (x.factor, x.bias))
     terms = x.a[i] * x.b.T[j] * factor[:, None]
     right, target = terms.sum(1), observed[i, j] - bias
     error = target - right
-    many = len(np.unique(error)) >= _MANY
+    many = len(np.unique(error)) >= MANY
 
-    def judged(text: str, product: Array, sure: bool = True) -> Iterator[tuple[float, Cause]]:
+    ratio = target @ right / (right @ right)
+    scaled = rms(target - ratio * right) / rms(error)
+
+    def judged(text: str, product: Array) -> Iterator[tuple[float, Cause]]:
+        """A short accumulator loses a steady share of a sum, so what a mere scale fits as well is not certain."""
         rest = target - product
-        size, spread = _rms(rest) / _rms(error), np.std(rest) / np.std(error)
+        size, spread = rms(rest) / rms(error), np.std(rest) / np.std(error)
         if size * (_LIKELY if many else _CLOSE if len(np.unique(error)) >= _SOME else _EXACT) <= 1:
-            yield size, Cause(text, bool(sure and many and max(size, spread) * _CERTAIN <= 1))
+            clear = size * _LIKELY <= scaled or abs(ratio - 1) > 0.9
+            yield size, Cause(text, bool(many and clear and max(size, spread) * _CERTAIN <= 1))
 
     found = [each for text, product in _lost_terms(terms, error, many) for each in judged(text, right + product)]
     for text, a, b, swap in _misreadings(case):
@@ -65,15 +69,18 @@ def _mistakes(case: Case, among: Array) -> list[Cause]:
     if bias.any():
         found += [*judged("the bias is missing", right - bias), *judged("the bias is added twice", right + bias)]
     if not found and len(i) > 1:
-        ratio = target @ right / (right @ right)
-        found += judged(
-            f"the product is multiplied by {ratio:.4g}, as by a wrong or missing scale", ratio * right, False
-        )
+        found += judged(f"the product is multiplied by {ratio:.4g}, as by a wrong or missing scale", ratio * right)
+    for name, lines in (("column", j), ("row", i)) if not found else ():
+        _, line, counts = np.unique(lines, return_inverse=True, return_counts=True)
+        if len(i) >= 3 * len(counts) > 3:
+            offsets = (np.bincount(line, error) / counts)[line]
+            text = f"each {name} has a number of its own added, as by another bias"
+            found += ((size, Cause(text)) for size, _ in judged(text, right + offsets))
     best = min((size for size, _ in found), default=0)
     return [cause for size, cause in sorted(found, key=lambda each: each[0]) if size <= 2 * best]
 
 
-def _rms(x: Array) -> np.float64:
+def rms(x: Array) -> np.float64:
     return np.float64(np.sqrt(np.mean(x * x)))
 
 

@@ -20,15 +20,27 @@ def readings(case: Case, dtype: Any, out_dtype: Any) -> list[tuple[Format | None
     if dtype is not None:
         if as_format(dtype).scale:
             raise BadValue(f"explain takes no block-scaled format, and {as_format(dtype)} is one")
-        return [(as_format(dtype), _output(case.observed, as_format(dtype), out_dtype))]
+        return _with_outputs(case, as_format(dtype), as_format(dtype), out_dtype)
     if own[0] and all(f and f.word.itemsize < 4 for f in own):
-        return [(None, _output(case.observed, own[0], out_dtype))]
+        return _with_outputs(case, None, own[0], out_dtype)
     if not _holds(FP32, case.observed):
         return [(FP64, _output(case.observed, FP64, out_dtype))]
     found = [(f, _output(case.observed, f, out_dtype)) for f in (TF32, FP32, BF16, FP16)]
     autocast = [(f, out) for f, out in found[2:] if f == out or (_holds(f, case.a) and _holds(f, case.b))]
     first = [each for each in autocast if each[0] == each[1] and _is_telling(case.observed, each[1])]
     return list(dict.fromkeys([*first, *found[:2], *(each for each in autocast if _is_likely(case, *each))]))
+
+
+def _with_outputs(
+    case: Case, dtype: Format | None, operands: Format, out_dtype: Any
+) -> list[tuple[Format | None, Format]]:
+    """A few float32 values count as 16-bit ones too if they are the exact product, so rounded."""
+    out = _output(case.observed, operands, out_dtype)
+    if out_dtype is None and out == FP32 and operands.word.itemsize == 2 and _holds(operands, case.observed):
+        narrow = case.read_as(dtype, operands)
+        if np.array_equal(round_to(narrow.exact().product(), operands), narrow.observed):
+            return [(dtype, out), (dtype, operands)]
+    return [(dtype, out)]
 
 
 def _is_likely(case: Case, operands: Format, out: Format) -> bool:
@@ -44,7 +56,9 @@ def _output(observed: Array, operands: Format, out_dtype: Any) -> Format:
     """A result is often widened to be saved or printed, and float64 says nothing of what it was."""
     own, natural = format_of(observed.dtype), natural_output(operands)
     if out_dtype is not None:
-        if not _holds(out := as_format(out_dtype), observed):
+        if (out := as_format(out_dtype)).scale or out.padding or out.specials == "none":
+            raise BadValue(f"no product has {out} as its out_dtype")
+        if not _holds(out, observed):
             raise BadValue(f"observed holds values that are not {out}'s, so that is not its out_dtype")
         return out
     if own and own.word.itemsize < 4:

@@ -1,13 +1,14 @@
 """How far rounding can take a GPU's product from the exact one. docs/explain.md derives the bound."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from samebits.formats.arrays import Array
-from samebits.formats.format import FP16, FP32, FP64, Format
+from samebits.formats.format import FP32, FP64, Format
 from samebits.units.arithmetic import AlignedSum, ComplementSum
 from samebits.units.unit import Unit
 
@@ -24,6 +25,10 @@ class Exact(NamedTuple):
 
     def product(self) -> Array:
         return np.asarray(self.a @ self.b * self.factor + self.bias)
+
+    def size(self) -> Array:
+        """The sum of each output's terms without their signs."""
+        return np.asarray(np.abs(self.a) @ np.abs(self.b) * np.abs(self.factor) + np.abs(self.bias))
 
 
 def rounding_bound(
@@ -45,24 +50,28 @@ def rounding_bound(
     a, b = _sizes(x.a, [u.a for u in units]), _sizes(x.b, [u.b for u in units])
     size = a @ b * (1 + operand_error) ** 2
     start = np.where(factor == 1, bias, 0)  # a bias can be inside the sum only where nothing scales it
-    short = [u for u in units if _kept(u) < FP32.fraction_bits]
+    short = any(kept_bits(u) < FP32.fraction_bits for u in units)
     tiles, run = _reaches(x, a, b) if short or slices else (size, size)
 
+    # Terms that are all multiples of one power of two, and whose sizes add up to few enough of those, are summed
+    # exactly in any order. Ones' complement is exact only without negative terms.
+    grid = _grid(x.a).min(-1, keepdims=True, initial=np.inf) * _grid(x.b).min(-2, keepdims=True, initial=np.inf)
+    grid = np.minimum(grid, _grid(x.bias)) * (operand_error == 0)
+    signed = np.signbit(x.a).any(-1, keepdims=True) | np.signbit(x.b).any(-2, keepdims=True) | np.signbit(x.bias)
     error = np.zeros(size.shape)
-    for unit in units:
-        bits = min(_kept(unit), getattr(unit.sum, "alignment_bits", 52))
-        reach = (tiles if unit in short else size) + start
-        own = reach * math.expm1(min(_loss(unit, k), 40)) + k * _underflow(unit)
-        own = np.where(reach + own < unit.accumulator.largest, own, np.inf)
-        error = np.maximum(error, np.where(_never_rounds(x, size + start, bits, unit) & (operand_error == 0), 0, own))
+    for (total_format, bits, complement), alike in _grouped(units).items():
+        reach = (tiles if bits[0] < FP32.fraction_bits else size) + start
+        own = reach * math.expm1(min(max(_loss(u, k) for u in alike), 40)) + k * max(map(_underflow, alike))
+        exact = (size + start < grid * 2.0 ** min(bits)) & (grid >= _least(total_format)) & ~(signed & complement)
+        error = np.maximum(error, np.where(reach + own < total_format.largest, np.where(exact, 0, own), np.inf))
     error += size * (2 * operand_error + (k + 2) * 2.0**-52 * (error > 0))  # the second is for float64's own sums
-    for unit in (u for u in units if u.edges.flush_inputs):
+    for unit in {(u.a, u.b): u for u in units if u.edges.flush_inputs}.values():
         error += np.where(np.abs(x.a) < _least(unit.a), a, 0) @ b + a @ np.where(np.abs(x.b) < _least(unit.b), b, 0)
 
     step = 2.0 ** -(out.fraction_bits + 1)
     if slices:
         error += (run + start + error) * math.expm1(slices * step) + slices * step * _least(out)
-        error = np.where(run + start + error < out.largest, error, np.inf)
+        error = np.where((run + start + error) * factor < out.largest, error, np.inf)
     total = np.abs(x.a @ x.b) * factor
     single = 2.0 ** -((FP64 if units[0].accumulator == FP64 else FP32).fraction_bits + 1)
     error = error * factor
@@ -70,16 +79,16 @@ def rounding_bound(
     result = np.abs(x.product()) + error
     error += (result + _least(out)) * step if nearest else (2 * result + 2 * total * (bias != 0) + _least(out)) * step
     finite = np.isfinite(a).all(-1, keepdims=True) & np.isfinite(b).all(-2, keepdims=True) & np.isfinite(bias + factor)
-    return np.where(finite, np.where(result < out.largest, error, np.inf), np.nan)
+    return np.asarray(np.where(finite, np.where(result < out.largest, error, np.inf), np.nan))
 
 
 def outside(observed: Array, exact: Array, bound: Array, out: Format) -> Array:
     """Where no rounding gives the observed value. An 8-bit result saturates, so even an Inf can be finite there."""
-    spoilt = np.isfinite(observed) & (out.word.itemsize > 1)
+    spoilt = (np.isfinite(observed) & (out.word.itemsize > 1)) | (np.isinf(exact) & (observed == -exact))
     return np.where(np.isnan(bound), spoilt, ~(np.abs(observed - exact) <= bound) & np.isfinite(bound))
 
 
-def _kept(unit: Unit) -> int:
+def kept_bits(unit: Unit) -> int:
     """Fraction bits that pass from one block to the next."""
     return min(unit.result_bits, unit.accumulator.fraction_bits)
 
@@ -96,30 +105,28 @@ def _sizes(x: Array, formats: Sequence[Format]) -> Array:
 
 def _loss(unit: Unit, k: int) -> float:
     """What all the steps of a sum can lose, as a share of the largest value that any of them meets."""
-    rule, last = unit.sum, 2.0 ** -_kept(unit)
+    rule, last = unit.sum, 2.0 ** -kept_bits(unit)
     if unit.accumulator == FP64:
         return k * last
     k += -k % unit.k
     cut = 2.0 ** -min(getattr(rule, "alignment_bits", 24), getattr(rule, "sum_bits", 400))
     cut *= 1 if isinstance(rule, AlignedSum) else 3
-    blocks = k / min(rule.block, 4 if _kept(unit) == FP32.fraction_bits else rule.block) + 2
+    blocks = k / min(rule.block, 4 if kept_bits(unit) == FP32.fraction_bits else rule.block) + 2
     return k * (cut + 2.0**-24) + blocks * (cut + last)
 
 
 def _underflow(unit: Unit) -> float:
     flushed = unit.edges.flush_results
-    return 2 * _least(unit.accumulator) * 2.0 ** (0 if flushed else -_kept(unit))
+    return 2 * _least(unit.accumulator) * 2.0 ** (0 if flushed else -kept_bits(unit))
 
 
-def _never_rounds(x: Exact, size: Array, bits: int, unit: Unit) -> Array:
-    """Terms that are all multiples of one power of two, and whose sizes add up to few enough of those, are summed
-    exactly in any order. Ones' complement is exact only without negative terms."""
-    grid = _grid(x.a).min(-1, keepdims=True, initial=np.inf) * _grid(x.b).min(-2, keepdims=True, initial=np.inf)
-    grid = np.minimum(grid, _grid(x.bias))
-    exact = (size < grid * 2.0**bits) & (grid >= _least(FP16 if unit.accumulator == FP16 else FP32))
-    if isinstance(unit.sum, ComplementSum):
-        exact &= ~(np.signbit(x.a).any(-1, keepdims=True) | np.signbit(x.b).any(-2, keepdims=True) | np.signbit(x.bias))
-    return np.asarray(exact & (size < unit.accumulator.largest))
+def _grouped(units: Sequence[Unit]) -> dict[tuple[Format, tuple[int, int], bool], list[Unit]]:
+    """By what decides whether a sum is exact: the accumulator, its kept and aligned bits, and ones' complement."""
+    groups = defaultdict(list)
+    for unit in units:
+        bits = kept_bits(unit), min(kept_bits(unit), getattr(unit.sum, "alignment_bits", 52))
+        groups[unit.accumulator, bits, isinstance(unit.sum, ComplementSum)].append(unit)
+    return groups
 
 
 def _grid(x: Array) -> Array:

@@ -60,11 +60,16 @@ class Case:
         return dataclasses.replace(self, a=a, b=b, bias=bias, observed=observed)
 
     def exact(self) -> Exact:
+        """An operand that the whole batch shares is held once."""
         a, b, bias, scale_a, scale_b = (
-            np.float64(absent) if x is None else stored(x, FP64)
+            np.array(absent, np.float64) if x is None else stored(x, FP64)
             for x, absent in ((self.a, 0), (self.b, 0), (self.bias, 0), (self.scale_a, 1), (self.scale_b, 1))
         )
-        return Exact(*map(np.asarray, (a, b, bias, scale_a * scale_b)))
+        if not any(self.b.strides[:-2]):
+            b = b[(0,) * (b.ndim - 2)]
+        elif not any(self.a.strides[:-2]):
+            a = a[(0,) * (a.ndim - 2)]
+        return Exact(a, b, bias, np.asarray(scale_a * scale_b))
 
     def computed(self, gpu: Gpu, plan: Plan | None, dtype: Any = None) -> Array:
         """In the observed result's format."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from samebits.errors import BadValue
 from samebits.formats.format import FP32, TF32
 from samebits.plans.call import Call, Operation, natural_output
 from samebits.plans.model import Model
@@ -61,7 +62,18 @@ def plan_for(
     """
     switches = {"bias": bias, "fast_accum": fast_accum, "row_scales": row_scales, "transposed_a": transposed_a}
     call = Call(op, m, n, k, dtype, out_dtype=out_dtype, batch=batch, **switches)
-    return as_plans(plans).get(call) or library_plan(call, gpu)
+    captured = as_plans(plans).get(call)
+    return claimed_for(captured, gpu) if captured else library_plan(call, gpu)
+
+
+def claimed_for(plan: Plan, gpu: Gpu) -> Plan:
+    """A plan from one architecture is only an assumption on another."""
+    ours = catalog.units_of(gpu)[0].architecture
+    try:
+        theirs = catalog.architecture(plan.gpu).name
+    except BadValue:  # it does not say, or is from a device that has no model here
+        return plan
+    return plan if ours == theirs else labelled(plan, evidence="assumed")
 
 
 def library_plan(call: Call, gpu: Gpu) -> Plan:

@@ -190,18 +190,21 @@ def labelled(plan: Plan, **labels: Any) -> Plan:
     return dataclasses.replace(plan, **labels)
 
 
+def plain(value: Any) -> Any:
+    """NumPy's integers and booleans as Python's."""
+    return value.item() if isinstance(value, np.integer | np.bool) else value
+
+
 def plain_numbers(record: object) -> None:
-    """NumPy's integers and booleans become Python's."""
     for name, value in vars(record).items():
-        if isinstance(value, np.integer | np.bool):
-            object.__setattr__(record, name, value.item())
+        object.__setattr__(record, name, plain(value))
 
 
 def _set_tuple(record: object, name: str, most: int) -> None:
     items = getattr(record, name)
     if not isinstance(items, list | tuple) or len(items) > most:
         raise BadValue(f"{name} must be a list of at most {most}, not {items!r:.40}")
-    object.__setattr__(record, name, tuple(items))
+    object.__setattr__(record, name, tuple(map(plain, items)))
 
 
 def _set_format(record: object, name: str) -> None:

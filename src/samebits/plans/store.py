@@ -17,9 +17,12 @@ class Plans(Mapping[Call, Plan]):
     """The plan of each of some calls, as `capture_plans` finds them. `plans | more` joins two, and `more` wins."""
 
     def __init__(self, entries: Mapping[Call, Plan] | Iterable[tuple[Call, Plan]] = ()) -> None:
-        self._entries = dict(entries)
-        if not all(isinstance(call, Call) and isinstance(plan, Plan) for call, plan in self._entries.items()):
+        pairs = (
+            list(entries.items() if isinstance(entries, Mapping) else entries) if isinstance(entries, Iterable) else [0]
+        )
+        if not all(isinstance(x, tuple | list) and list(map(type, x)) == [Call, Plan] for x in pairs):
             raise BadType("Plans maps each sb.Call to an sb.Plan")
+        self._entries: dict[Call, Plan] = dict(pairs)
 
     def __getitem__(self, call: Call) -> Plan:
         return self._entries[call]
@@ -55,6 +58,8 @@ class Plans(Mapping[Call, Plan]):
 
 def read_plans(path: str | os.PathLike[str]) -> Plans | Plan:
     """A file of calls and their plans, or of one plan's JSON."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadType(f"a plan file is given by its path, not by {type(path).__name__}")
     try:
         with Path(path).open("rb") as stream:
             document = check_version(parse(stream.read(MAX_BYTES + 1)))

@@ -1,6 +1,7 @@
 """Assertions whose failures say where, by how much, and in which bits."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from samebits.gemm.case import Case, gather
 from samebits.gemm.comparing import ulps
 from samebits.gemm.products import unit_for
 from samebits.gemm.shapes import result_shape
-from samebits.plans.plan import MAX_TERMS, Plan
+from samebits.plans.plan import MAX_TERMS, Plan, plain
 from samebits.plans.scheduling import ordinary_cores
 from samebits.units import catalog
 from samebits.units.arithmetic import check_range
@@ -80,7 +81,7 @@ def assert_matmul(
     """
     __tracebackhide__ = True
     if samples is not None:
-        check_range("samples", samples, 1, MAX_TERMS)
+        check_range("samples", plain(samples), 1, MAX_TERMS)
     case, shape = _gathered(actual, a, b, bias, scale_a, scale_b)
     places = None
     if samples and case.observed.size > samples and case.observed.size * case.k > _WHOLE_WORK:
@@ -125,7 +126,7 @@ def assert_within_bound(
     partial sums to the result's format.
     """
     __tracebackhide__ = True
-    check_range("slices", slices, 0, 4096)
+    check_range("slices", plain(slices), 0, 4096)
     case, shape = _gathered(actual, a, b, bias, scale_a, scale_b)
     if found := _beyond(case, shape, gpu, None if dtype is None else as_format(dtype), slices):
         raise AssertionError(found)
@@ -140,6 +141,7 @@ def _beyond(case: Case, shape: tuple[int, ...], gpu: Gpu | None, dtype: Any, sli
     if gpu is None:
         units = [u for u in every if (u.a, u.b) == formats and u.accumulator in (FP32, FP64)]
     else:
+        catalog.units_of(gpu)
         units = [] if dtype == FP32 else [unit_for(case.a, case.b, gpu, dtype)]
     if dtype != FP64:
         units.append(ordinary_cores(formats[0], formats[1], every[0]))
@@ -150,6 +152,8 @@ def _beyond(case: Case, shape: tuple[int, ...], gpu: Gpu | None, dtype: Any, sli
         bound = rounding_bound(x, list(dict.fromkeys(units)), out, operand_error=operand_error, slices=slices)
         exact = x.product()
         if not (wrong := outside(observed, exact, bound, out)).any():
+            if exact.any() and np.isfinite(exact).all() and (np.abs(exact) <= bound).all():
+                warnings.warn("the rounding bound is so wide that zeros would pass; use assert_matmul", stacklevel=5)
             return None
         at = np.where(wrong, np.nan_to_num(np.abs(observed - exact) / bound, nan=np.inf), -1).argmax()
     return (

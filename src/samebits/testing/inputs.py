@@ -9,7 +9,7 @@ from samebits.compiled import in_default_fp_state
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP32, Format, as_format
-from samebits.plans.plan import MAX_TERMS
+from samebits.plans.plan import MAX_TERMS, plain
 from samebits.units.arithmetic import check_choice, check_range
 from samebits.units.unit import Unit
 
@@ -40,7 +40,7 @@ def hard_inputs(
     *,
     kind: str = "wide range",
     seed: int | Generator = 0,
-    batch: Shape = (),
+    batch: int | Shape = (),
 ) -> tuple[Array, Array, Array]:
     """a, b and c for an (m, k) by (k, n) product, on which different arithmetic gives different bits.
 
@@ -54,8 +54,11 @@ def hard_inputs(
         batch: Leading dimensions of all three.
     """
     check_choice("kind", kind, KINDS)
+    batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    if not isinstance(seed, Generator):
+        check_range("seed", plain(seed), 0, 1 << 128)
     for name, size in (("m", m), ("n", n), ("k", k), *(("batch", each) for each in batch)):
-        check_range(name, int(size) if isinstance(size, np.integer) else size, 0, MAX_TERMS)
+        check_range(name, plain(size), 0, MAX_TERMS)
     formats = (dtype.a, dtype.b, dtype.accumulator) if isinstance(dtype, Unit) else (*[as_format(dtype)] * 2, FP32)
     rng = np.random.default_rng(seed)
     a = _operand(kind, rng, (*batch, m, k), formats[0], k, is_c=False)

@@ -53,7 +53,7 @@ def triton_interpreter(gpu: Gpu, *, instruction: str | None = None) -> Iterator[
         gpu: As for `matmul`.
         instruction: As for `unit`. By default the one that Triton takes: `mma` for blocks of under 64 rows.
     """
-    catalog.units_of(gpu)
+    has_wgmma = any(unit.instruction == "wgmma" for unit in catalog.units_of(gpu))
     optional("triton", "triton")
     interpreter = optional("triton.runtime.interpreter", "triton")
     if isinstance(optional("triton.language", "triton").zeros, optional("triton", "triton").JITFunction):
@@ -66,7 +66,7 @@ def triton_interpreter(gpu: Gpu, *, instruction: str | None = None) -> Iterator[
             setattr(builder, name, _method(getattr(patches, name), original))
         setting = "max_num_imprecise_acc_default"
         undo.callback(object.__setattr__, options, setting, getattr(options, setting))
-        object.__setattr__(options, setting, _NEVER)
+        object.__setattr__(options, setting, _NEVER if has_wgmma else 0)
         yield
 
 
@@ -108,7 +108,7 @@ class _Patches:
             x, y = round_to(x, unit.a), round_to(y, unit.b)
         dot = _Dot(x, y, unit, imprecise if short else 0)
         result = self._handle(_accumulated(dot, _values(c)), c.dtype)
-        if not c.data.any() and not dot.restart:
+        if not c.data.any() and not imprecise:
             result.attr["samebits"] = dot
         return result
 
@@ -116,9 +116,6 @@ class _Patches:
         for product, other in ((x, y), (y, x)):
             if (dot := product.attr.pop("samebits", None)) and product.data.shape == other.data.shape:
                 return self._handle(_accumulated(dot, _values(other)), product.dtype)
-        if _format(x.dtype) == BF16:
-            with np.errstate(all="ignore"):
-                return self._handle(round_to(_values(x).astype(np.float32) + _values(y), BF16), x.dtype)
         return None
 
     def cast_impl(self, x: Any, type: Any) -> Any:

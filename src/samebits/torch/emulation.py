@@ -2,23 +2,24 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FP16, FP32, FP64, TF32
 from samebits.gemm.products import matmul
 from samebits.plans.call import Call
-from samebits.plans.library import PlanSource, assumed_plan, library_plan
+from samebits.plans.library import PlanSource, assumed_plan, claimed_for, library_plan
 from samebits.plans.plan import Plan, labelled
 from samebits.plans.store import as_plans
 from samebits.torch import operators
+from samebits.torch.attention import unfused_attention
 from samebits.torch.operators import Malformed, Product, Unsupported
 from samebits.torch.report import Emulation, NotEmulatedWarning
 from samebits.units import catalog
@@ -46,26 +47,22 @@ def emulate(gpu: Gpu, plans: PlanSource | Plan = None, *, batch_invariant: bool 
     if batch_invariant and plans is not None and not isinstance(plans, Plan):
         raise BadValue("batch_invariant pins one plan for all shapes, so plans can only be that one Plan")
     mode = _Mode(gpu, plans if isinstance(plans, Plan) else as_plans(plans), batch_invariant)
-    with unfused_attention(), mode:
+    with _uncompiled(), unfused_attention(), mode:
         yield mode.report
     if mode.report.skipped:
         message = f"not emulated: {'; '.join(mode.report.skipped)}"
         warnings.warn(message, NotEmulatedWarning, stacklevel=3)
 
 
-@contextlib.contextmanager
-def unfused_attention() -> Iterator[None]:
-    cuda: Any = torch.backends.cuda
-    mha = torch.backends.mha
-    with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as undo:
-        undo.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
-        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        cuda.allow_fp16_bf16_reduction_math_sdp(True)
-        mha.set_fastpath_enabled(False)
-        yield
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Compiled code would hide its products, and would remember having met the mode."""
+    stance = getattr(torch.compiler, "set_stance", None)
+    return stance("force_eager") if stance else contextlib.nullcontext()
 
 
 class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, gpu: Gpu, plans: Mapping[Call, Plan] | Plan, batch_invariant: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.gpu, self.plans, self.batch_invariant = gpu, plans, batch_invariant
@@ -73,12 +70,15 @@ class _Mode(TorchDispatchMode):
         self.report = Emulation(gpu.name if isinstance(gpu, Unit) else str(gpu))
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            self.report.skipped[f"{func.__name__}, since it runs functions of its own"] += 1
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
         if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):  # type: ignore[attr-defined]
             return NotImplemented  # a subclass first turns it into operators on plain tensors
-        if _is_composite(func):  # under inference_mode, linear, matmul and the like arrive whole
-            with self:
-                return func.decompose(*args, **kwargs)
+        if _is_composite(func) and not any(torch.is_tensor(x) and x.is_nested for x in args):
+            return self.decomposed(func, args, kwargs)
         if operators.holds_products(name):
             try:
                 if func.namespace != "aten":
@@ -96,6 +96,15 @@ class _Mode(TorchDispatchMode):
         if torch.is_tensor(first) and first.is_floating_point() and not func.is_view and not _ONLY_MOVES.match(name):
             self.report.others[name] += 1
         return result
+
+    def decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Under inference_mode, linear, matmul and the like arrive whole. They must come apart as they would have,
+        which depends on the caller's state. Autocast has already done its work on those that it knows."""
+        with self, torch.overrides.enable_reentrant_dispatch(), contextlib.ExitStack() as state:
+            for device in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(device) and _has_kernel(func, f"Autocast{device.upper()}"):
+                    state.enter_context(torch.autocast(device, enabled=False))
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
     def compute(self, product: Product) -> Any:
         try:
@@ -117,11 +126,11 @@ class _Mode(TorchDispatchMode):
 
     def plan(self, call: Call, product: Product) -> Plan:
         if isinstance(self.plans, Plan):
-            plan = self.plans
+            plan = labelled(self.plans, evidence="assumed")
         elif self.batch_invariant:
             plan = assumed_plan(call, self.gpu)
         elif product.is_usual and (captured := self.captured(call)):
-            return captured
+            return claimed_for(captured, self.gpu)
         elif product.is_usual and not (call.bias and call.batch > 1):
             plan = _under_settings(library_plan(call, self.gpu), call)
         else:  # cuBLAS takes c as a matrix, and the plan is likely to be that of the bare product
@@ -138,11 +147,14 @@ class _Mode(TorchDispatchMode):
         return self.plans.get(call) or self.plans.get(twin)
 
 
-def _is_composite(func: Any) -> bool:
-    def has(key: str) -> bool:
-        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+def _has_kernel(func: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
 
-    return func.namespace == "aten" and func._can_decompose() and has("CompositeImplicitAutograd") and not has("CPU")
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    known = func.namespace == "aten" and torch._C._dispatch_has_kernel(func.name())
+    return bool(known) and _has_kernel(func, "CompositeImplicitAutograd") and not _has_kernel(func, "CPU")
 
 
 def _allows_tf32() -> bool:

@@ -10,7 +10,8 @@ from samebits.formats.format import FP32, TF32, format_of
 from samebits.plans.call import FP8_FORMATS, Call
 
 _HOLDS_PRODUCTS = re.compile(
-    r"(mm|mm_v2|mv|dot)_?$|addmm|_mm_|matmul|conv(?!ert)|attention|linear$|rnn|transformer|cdist"
+    r"(mm|mm_v2|mv|dot)_?$|addmm|_mm_|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|(^|_|_tri)linear(_|$)"
+    r"|euclidean_dist|matrix_exp|pinv|affine_grid"
 )
 _TENSOR_WISE, _ROW_WISE = 0, 1  # torch.nn.functional.ScalingType
 
@@ -69,7 +70,7 @@ def _is_transposed(x: Any) -> bool:
 
 
 def holds_products(name: str) -> bool:
-    return bool(_HOLDS_PRODUCTS.search(name)) and not name.startswith("upsample")
+    return bool(_HOLDS_PRODUCTS.search(name)) and not name.startswith("_thnn_fused")  # those only apply the gates
 
 
 def read(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Product:
@@ -81,6 +82,8 @@ def read(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Pr
     if any(x.layout != torch.strided or x.is_nested for x in tensors):
         raise Unsupported("an operand is not dense")
     if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2] or not a.numel() or not b.numel() or a.is_meta:
+        raise Malformed
+    if product.alpha == 0:
         raise Malformed
     if not product.scales and (b.dtype != a.dtype or (c is not None and c.dtype not in (a.dtype, product.out_dtype))):
         raise Malformed

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from samebits.errors import listed
+from samebits.formats.format import FP64
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan
 
@@ -30,8 +31,8 @@ class Emulation:
 
     @property
     def calls(self) -> list[Call]:
-        """Each call that was emulated, once, ready for `capture_plans`."""
-        return list(dict.fromkeys(call for call, _ in self.products))
+        """Each call that has a plan to capture, once."""
+        return list(dict.fromkeys(call for call, _ in self.products if call.dtype != FP64))
 
     def __str__(self) -> str:
         evidence: Counter[str] = Counter()

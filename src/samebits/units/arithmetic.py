@@ -20,7 +20,8 @@ def check_range(name: str, value: object, low: int, high: int) -> None:
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise BadValue(f"{name} must be {listed(choices)}, not {value!r:.40}")
+        shown = str(value) if isinstance(value, Format) else repr(value)
+        raise BadValue(f"{name} must be {listed(choices)}, not {shown:.40}")
 
 
 def _check_divides(name: str, part: int, block: int) -> None:
