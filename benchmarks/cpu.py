@@ -28,8 +28,8 @@ def normal(shape, dtype):
     return sb.cast(rng.standard_normal(shape, np.float32), dtype)
 
 
-def race(contenders, rounds):
-    """Median seconds of each contender."""
+def laps(contenders, rounds):
+    """The seconds of each contender in each round."""
     times = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, call in contenders.items():
@@ -38,7 +38,11 @@ def race(contenders, rounds):
             times[name].append(time.perf_counter() - start)
             if name == "numpy":
                 time.sleep(0.15)  # OpenBLAS's threads spin for a while after a call
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+
+
+def race(contenders, rounds):
+    return {name: statistics.median(seconds) for name, seconds in laps(contenders, rounds).items()}
 
 
 def numpy_call(n):
@@ -181,8 +185,8 @@ def plans(options):
         for m, n, k in shapes:
             operands = normal((m, k), dtype), normal((n, k), dtype).T
             call = partial(sb.matmul, *operands, gpu="h100", dtype=dtype, engine=options.engine, threads=1)
-            times = race({"": call} | {name: partial(call, plan=f(k)) for name, f in named.items()}, options.rounds)
-            ratios.append({name: seconds / times[""] for name, seconds in times.items()})
+            times = laps({"": call} | {name: partial(call, plan=f(k)) for name, f in named.items()}, options.rounds)
+            ratios.append({name: np.median(seconds / times[""]) for name, seconds in times.items()})
         for name in named:
             print(f"  {f'{dtype}, {name}':52}" + "".join(f"{each[name]:15.2f}x" for each in ratios))
 

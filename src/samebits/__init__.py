@@ -4,10 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from samebits import compat
-from samebits.capture.session import capture_plans
 from samebits.errors import SamebitsError
-from samebits.explaining.explain import explain
-from samebits.explaining.report import Explanation
 from samebits.formats.casting import cast
 from samebits.formats.scaling import quantize
 from samebits.gemm.multiword import multiword_matmul
@@ -23,6 +20,9 @@ from samebits.units.unit import Unit
 if TYPE_CHECKING:
     from samebits import testing as testing
     from samebits import torch as torch
+    from samebits.capture.session import capture_plans
+    from samebits.explaining.explain import explain
+    from samebits.explaining.report import Explanation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,8 +48,17 @@ __all__ = [
 ]
 
 
+_LATER = {"capture_plans": "capture.session", "explain": "explaining.explain", "Explanation": "explaining.report"}
+
+
 def __getattr__(name: str) -> Any:
-    """`sb.testing` and `sb.torch` load when they are first used."""
+    """What few programs need loads when it is first used."""
     if name in ("testing", "torch"):
         return importlib.import_module(f"samebits.{name}")
+    if name in _LATER:
+        return getattr(importlib.import_module(f"samebits.{_LATER[name]}"), name)
     raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

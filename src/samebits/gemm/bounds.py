@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits.formats.arrays import Array
 from samebits.formats.format import FP32, FP64, Format
-from samebits.units.arithmetic import AlignedSum, ComplementSum
+from samebits.units.arithmetic import AlignedSum, ComplementSum, FusedSum
 from samebits.units.unit import Unit
 
 _TILE = 64  # kernels that deal K out to short sums deal it in whole tiles of this many
@@ -85,7 +85,7 @@ def rounding_bound(
 def outside(observed: Array, exact: Array, bound: Array, out: Format) -> Array:
     """Where no rounding gives the observed value. An 8-bit result saturates, so even an Inf can be finite there."""
     spoilt = (np.isfinite(observed) & (out.word.itemsize > 1)) | (np.isinf(exact) & (observed == -exact))
-    return np.where(np.isnan(bound), spoilt, ~(np.abs(observed - exact) <= bound) & np.isfinite(bound))
+    return np.asarray(np.where(np.isnan(bound), spoilt, ~(np.abs(observed - exact) <= bound) & np.isfinite(bound)))
 
 
 def kept_bits(unit: Unit) -> int:
@@ -110,7 +110,7 @@ def _loss(unit: Unit, k: int) -> float:
         return k * last
     k += -k % unit.k
     cut = 2.0 ** -min(getattr(rule, "alignment_bits", 24), getattr(rule, "sum_bits", 400))
-    cut *= 1 if isinstance(rule, AlignedSum) else 3
+    cut *= 1 if isinstance(rule, AlignedSum) else 0 if isinstance(rule, FusedSum) else 3
     blocks = k / min(rule.block, 4 if kept_bits(unit) == FP32.fraction_bits else rule.block) + 2
     return k * (cut + 2.0**-24) + blocks * (cut + last)
 
