@@ -32,6 +32,11 @@ def test_version_1_opens_whole(tmp_path):
     assert next(iter(again.values())).library == "PyTorch 2.11.0, cuBLAS 13.1.0.3"
 
 
+def test_version_1_of_one_plan_opens_whole():
+    plan = sb.Plan.from_json(SAMPLE.with_name("version1-one-plan.json").read_bytes())
+    assert (plan, plan.evidence, plan.kernel) == (sb.Plan([sb.Split(128)], scaling="joint"), "predicted", "nvjet")
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_json_keeps_every_field(seed):
     plan = random_case(seed, "normal", 1, 1, 1)[2]["plan"]

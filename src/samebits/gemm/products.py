@@ -113,10 +113,8 @@ def matmul(
     factors = _factors(given, scale_a, scale_b, dtype)
     if factors:
         plan, scale_a, scale_b = plan or Plan(), None, None
-    if plan:
-        unit = planned_unit(x, y, gpu, dtype, plan, None if scale_a is None else given.take(scale_a, "scale_a"))
-    else:
-        unit = unit_for(x, y, gpu, dtype, None if scale_a is None else given.take(scale_a, "scale_a"))
+    block_scales = None if scale_a is None else given.take(scale_a, "scale_a")
+    unit = planned_unit(x, y, gpu, dtype, plan, block_scales) if plan else unit_for(x, y, gpu, dtype, block_scales)
     natural = natural_output(unit.a)
     out = (plan and plan.output) or natural if out_dtype is None else as_format(out_dtype)
     if out.padding or out.scale or out.specials == "none" or not bias_format(unit).holds(out):
@@ -125,11 +123,11 @@ def matmul(
     if unit.a.scale and dtype is not None and scale_a is scale_b is None:
         x, scale_a = quantized(to_numbers(x, "a"), unit.a, -1)
         y, scale_b = quantized(to_numbers(y, "b"), unit.b, max(-2, -y.ndim))
-    rounding = (plan and unit.a == TF32 and plan.conversion) or "nearest_even"
-    if dtype is None and not (plan and plan.conversion and unit.a == TF32):
+    conversion = plan.conversion if plan and unit.a == TF32 else None
+    if dtype is None and not conversion:
         x, y = given.words(x, unit.a), given.words(y, unit.b)
     else:
-        x, y = given.rounded(x, unit.a, rounding), given.rounded(y, unit.b, rounding)
+        x, y = (given.rounded(each, f, conversion or "nearest_even") for each, f in ((x, unit.a), (y, unit.b)))
     added = None if bias is None else _bias(given, bias, unit, None if dtype is None else natural)
     scales, schedule = _scales(given, scale_a, scale_b, unit), None
     if plan:
