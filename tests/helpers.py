@@ -76,7 +76,7 @@ def hard_case(kind, rng, unit, m, k, n, batch=()):
     return {"a": a, "b": b, "c": c, "unit": unit, **hard_scales(kind, rng, unit, a, b)}
 
 
-def random_unit(seed):
+def random_unit(seed, longest=300):
     """A unit of any kind, with parameters that no GPU has."""
     rng = seeded("unit", seed)
 
@@ -86,7 +86,7 @@ def random_unit(seed):
     def between(low, high):
         return int(rng.integers(low, high + 1))
 
-    total, block = pick(FP32, FP32, FP32, FP16, BF16), pick(1, 2, 2, 3, 4, 4, 7, 8, 16, 24, 32, 64, 300)
+    total, block = pick(FP32, FP32, FP32, FP16, BF16), pick(1, 2, 2, 3, 4, 4, 7, 8, 16, 24, 32, 64, longest)
     rounding, bits = pick("nearest_even", pick(*ROUNDINGS)), pick(between(0, 40), between(20, 30), 24)
     match seed % 8:
         case 0 | 1 | 2:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from samebits.capture.session import capture_plans
     from samebits.explaining.explain import explain
     from samebits.explaining.report import Explanation
+    from samebits.probes.probe import probe
+    from samebits.probes.result import Probe
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "Explanation",
     "Plan",
     "Plans",
+    "Probe",
     "SamebitsError",
     "Split",
     "Trace",
@@ -42,6 +45,7 @@ __all__ = [
     "mma",
     "multiword_matmul",
     "plan_for",
+    "probe",
     "quantize",
     "trace",
     "unit",
@@ -49,6 +53,7 @@ __all__ = [
 
 
 _LATER = {"capture_plans": "capture.session", "explain": "explaining.explain", "Explanation": "explaining.report"}
+_LATER |= {"probe": "probes.probe", "Probe": "probes.result"}
 
 
 def __getattr__(name: str) -> Any:

@@ -31,7 +31,6 @@ KINDS = (
 )
 
 
-@in_default_fp_state
 def hard_inputs(
     m: int,
     n: int,
@@ -60,7 +59,13 @@ def hard_inputs(
     for name, size in (("m", m), ("n", n), ("k", k), *(("batch", each) for each in batch)):
         check_range(name, plain(size), 0, MAX_TERMS)
     formats = (dtype.a, dtype.b, dtype.accumulator) if isinstance(dtype, Unit) else (*[as_format(dtype)] * 2, FP32)
-    rng = np.random.default_rng(seed)
+    return hard_operands(kind, np.random.default_rng(seed), formats, batch, m, n, k)
+
+
+@in_default_fp_state
+def hard_operands(
+    kind: str, rng: Generator, formats: tuple[Format, Format, Format], batch: Shape, m: int, n: int, k: int
+) -> tuple[Array, Array, Array]:
     a = _operand(kind, rng, (*batch, m, k), formats[0], k, is_c=False)
     b = _operand(kind, rng, (*batch, k, n), formats[1], k, is_c=False)
     c = _operand(kind, rng, (*batch, m, n), formats[2], k, is_c=True)

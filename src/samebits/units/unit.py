@@ -28,11 +28,12 @@ from samebits.units.arithmetic import (
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
-Evidence: TypeAlias = Literal["recorded", "published", "described"]
+Evidence: TypeAlias = Literal["recorded", "published", "described", "probed"]
 EVIDENCE: dict[Evidence, str] = {
     "recorded": "checked against hardware outputs that this project recorded",
     "published": "checked against hardware outputs that others recorded",
     "described": "follows a description, and was not checked against hardware outputs",
+    "probed": "fitted to one device by the prober, and checked against fresh outputs of it",
 }
 
 

@@ -1,0 +1,46 @@
+"""A Unit as a device."""
+
+import numpy as np
+
+from samebits.devices.device import Device, Dots, Formats
+from samebits.engines.choose import engine_named
+from samebits.engines.product import Coded, Product
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.units.unit import Unit
+
+_ENGINE = engine_named("cpu")
+
+
+def formats_of(unit: Unit) -> Formats:
+    return Formats(unit.a, unit.b, unit.accumulator)
+
+
+def emulate(unit: Unit, a: Array, b: Array, c: Array) -> Array:
+    """The words of d for Tiles, on the calling thread."""
+    d = np.empty(c.shape, c.dtype)
+    if d.size:
+        total = unit.accumulator
+        _ENGINE(Product(unit, Coded(a, unit.a), Coded(b, unit.b), Coded(d, total), Coded(c, total)), 1)
+    return d
+
+
+def predict(unit: Unit, dots: Dots) -> Array:
+    return emulate(unit, *dots.tiles).reshape(-1)
+
+
+class Simulated(Device):
+    caveat = "simulated: these bits are the emulator's, not a GPU's"
+    tile = (16, 16)
+
+    def __init__(self, unit: Unit) -> None:
+        if unit.a.scale:
+            raise BadValue(f"{unit.name} takes block scales, which no probe does")
+        self._unit, self.formats, self.k = unit, formats_of(unit), unit.k
+        self.name, self.architecture, self.instruction = f"simulated {unit.architecture}", "simulated", unit.instruction
+
+    def run(self, a: Array, b: Array, c: Array) -> Array:
+        return emulate(self._unit, a, b, c)
+
+    def dots(self, dots: Dots) -> Array:
+        return predict(self._unit, dots)

@@ -1,0 +1,224 @@
+"""Feature tests: sums built by hand, in any formats, whose results say one thing each with no model.
+
+The method is that of Fasi, Higham, Mikaitis and Pranesh, and of Khattak and Mikaitis. A test that the formats
+cannot express is left out.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from samebits.compiled import in_default_fp_state
+from samebits.devices.device import Device, Dots, Formats, values
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP32, ROUNDINGS, Format
+from samebits.probes.inputs import exponents
+from samebits.probes.result import Example, Finding, number
+from samebits.reference.numbers import Number, to_multiple
+from samebits.units.describe import ROUNDING_WORDS
+
+Term: TypeAlias = float | tuple[float, float]
+"""A product, or its two factors."""
+
+_WIDEST_GAP = 64
+
+
+class Bench:
+    """Asks a device for sums that are given as numbers. Terms take their places in `order`."""
+
+    def __init__(self, device: Device, order: Sequence[int]) -> None:
+        self.device, self.order, self.formats = device, list(order), device.formats
+        self.low = max(self.formats.a.min_exponent + self.formats.b.min_exponent, self.formats[2].min_exponent)
+        self.high = min(sum(exponents(f)[1] for f in self.formats[:2]), exponents(self.formats[2])[1])
+
+    def ask(self, *terms: Term, c: float | None = None) -> Example | None:
+        """None if the formats or K cannot hold the sum. Where there is no c, it is a first product."""
+        if c is not None and not self.device.takes_c:
+            terms, c = (c, *terms), None
+        dot = _built(self.formats, terms, 0.0 if c is None else c, self.order)
+        return dot and Example.of(self.formats, dot, self.device.dots(dot))
+
+    def ends(self, gap: int) -> tuple[float, float]:
+        """Two normal products that far apart, the smaller 1 if it can be."""
+        top = min(gap, self.high)
+        return 2.0**top, 2.0 ** (top - gap) if top - gap >= self.low else math.nan
+
+
+@in_default_fp_state
+def _built(formats: Formats, terms: Sequence[Term], c: float, order: Sequence[int]) -> Dots | None:
+    pairs = [term if isinstance(term, tuple) else _factors(term, formats) for term in terms]
+    if len(pairs) > len(order) or None in pairs:
+        return None
+    a, b = np.array(pairs).reshape(-1, 2).T
+    found = [_exact(x, f) for x, f in zip((a[None], b[None], np.array([c])), formats, strict=True)]
+    if any(x is None for x in found):
+        return None
+    return Dots(*found).at(np.array([order[: len(pairs)]], int), len(order))  # type: ignore[arg-type]
+
+
+def _factors(product: float, formats: Formats) -> tuple[float, float] | None:
+    """b is a power of two, as near 1 as keeps a normal."""
+    if math.isnan(product):
+        return None
+    exponent = math.frexp(product)[1] - 1
+    top = exponents(formats.a)[1] - (math.ldexp(abs(product), exponents(formats.a)[1] - exponent) > formats.a.largest)
+    of_b = exponent - min(max(exponent, formats.a.min_exponent), top) if product else 0
+    return math.ldexp(product, -of_b), 2.0**of_b
+
+
+def _exact(x: Array, format: Format) -> Array | None:
+    """A tf32 operand may have the bits of a float32."""
+    format = FP32 if format.padding else format
+    if format.specials == "none" and not np.isfinite(x).all():
+        return None
+    found = round_to(x, format).view(format.word)
+    return found if np.array_equal(values(found, format), x, equal_nan=True) else None
+
+
+def feature_tests(device: Device, order: Sequence[int]) -> list[Finding]:
+    bench = Bench(device, order)
+    tests = (_operands, _subnormals, _widths, _carries, _where_c_enters, _overflow, _nans, _zeros)
+    return [finding for test in tests for finding in test(bench)]
+
+
+def low_bits_count(device: Device, k: int) -> bool:
+    """Whether the bits of a word that its format does not have change a result."""
+    bench, almost = Bench(device, range(k)), 2 - 2.0**-23
+    for side, format in enumerate(device.formats[:2]):
+        if format.padding:
+            pairs = (((x, 1.0), (1.0, x))[side] for x in (almost, 2 - 2.0**-format.fraction_bits))
+            dirty, clean = (bench.ask(pair) for pair in pairs)
+            if dirty and clean and dirty.value != clean.value:
+                return True
+    return False
+
+
+def _sweep(trial: Callable[[int], tuple[Example | None, float]], last: int) -> tuple[int, Example | None, bool]:
+    """The widest gap up to which every result is as expected; the first that is not, or the last; and which."""
+    kept = None
+    for gap in range(1, last + 1):
+        example, expected = trial(gap)
+        if not example or example.value != expected:
+            return gap - 1, example or kept, bool(example)
+        kept = example
+    return last, kept, False
+
+
+def _operands(bench: Bench) -> Iterator[Finding]:
+    format = bench.formats.a
+    carried = format.fraction_bits + format.padding
+    bits, example, lost = _sweep(lambda j: (bench.ask((1 + 2.0**-j, 1.0)), 1 + 2.0**-j), carried)
+    if not lost:
+        yield Finding("operand bits", f"all {bits} fraction bits count", example)
+        return
+    # A product of shorter operands has that bit too. If it comes through, the loss was the operand's.
+    x, y = 1 + 2.0 ** -(bits // 2 + 1), 1 + 2.0 ** -((bits + 1) // 2)
+    control, above = bench.ask((x, y)), bench.ask((1 + 1.5 * 2.0 ** -(bits + 1), 1.0))
+    if bits and control and control.value == x * y and above:
+        how = "dropped" if above.value == 1 else "rounded off"
+        yield Finding("operand bits", f"{bits} fraction bits count, and the rest are {how}", above)
+    else:
+        yield Finding("operand bits", f"at least {bits} fraction bits count; the sum keeps no more", example)
+
+
+def _subnormals(bench: Bench) -> Iterator[Finding]:
+    fa, fb, total = bench.formats
+    least, scale = 2.0**fa.min_exponent, 2.0 ** min(-fa.min_exponent + 1, exponents(fb)[1])
+    trials = {
+        "subnormal operands": (bench.ask((least / 2, scale)), bench.ask((least, scale / 2)), least / 2 * scale),
+    }
+    least = 2.0**total.min_exponent
+    trials["subnormal results"] = bench.ask(c=least / 2), bench.ask(c=least), least / 2
+    for feature, (example, control, exact) in trials.items():
+        if example and example.value == exact:
+            yield Finding(feature, "kept", example)
+        elif example and example.value == 0 and control and control.value:
+            yield Finding(feature, "lost, where a normal number is not", example)
+
+
+def _widths(bench: Bench) -> Iterator[Finding]:
+    def cancelled(stride: int, gap: int) -> tuple[Example | None, float]:
+        (big, small), between = bench.ends(gap), [(0.0, 0.0)] * (stride - 1)
+        return bench.ask(*between, small, *between, -big, c=big), small
+
+    def added(gap: int) -> tuple[Example | None, float]:
+        big, small = bench.ends(gap)
+        return bench.ask(small, c=big), big + small
+
+    # Neighbours may go to different running sums, in which case nothing is lost: then try farther ones.
+    sweeps = (_sweep(functools.partial(cancelled, stride), _WIDEST_GAP) for stride in (1, 2, 4, 8))
+    bits, example, lost = next(filter(lambda found: found[2], sweeps), None) or _sweep(
+        functools.partial(cancelled, 1), _WIDEST_GAP
+    )
+    if example:
+        reach = f"a term {bits} bits below the largest outlives its cancellation"
+        yield Finding("accumulator width", f"{reach}, and {'no smaller one' if lost else 'no wider gap was tried'}", example)
+    bits, example, lost = _sweep(added, min(52, bench.formats.accumulator.fraction_bits + 1))
+    lost = lost or bits == 52
+    if example:
+        yield Finding("result bits", f"{'at least ' * (not lost)}{bits} fraction bits of a sum come out", example)
+    if lost and 2 <= bits < 52:
+        yield from _rounding(bench, bits)
+
+
+def _rounding(bench: Bench, bits: int) -> Iterator[Finding]:
+    """Terms near 1 whose sum passes 4, so that its last two bits are lost after any alignment."""
+    cases = [(sign, j) for sign in (1, -1) for j in (3, 1, 2, 6)]
+    examples = [bench.ask(sign * j * 2.0**-bits, (sign * 1.5, 1.5), c=sign * 1.75) for sign, j in cases]
+    for mode in ROUNDINGS:
+        sums = (to_multiple(Number(sign < 0, (4 << bits) + j, -bits), 2 - bits, mode) for sign, j in cases)
+        if all(seen and seen.value == math.ldexp(x.signed, x.scale) for seen, x in zip(examples, sums, strict=True)):
+            yield Finding("final rounding", ROUNDING_WORDS[mode], examples[0])
+
+
+def _carries(bench: Bench) -> Iterator[Finding]:
+    count = len(bench.order)
+    if example := bench.ask(*[(1.5, 1.5)] * count):
+        exact = 2.25 * count
+        whole = f"none is lost: {count} products of 2.25 are summed exactly"
+        other = f"{count} products of 2.25 do not give {exact:g}"
+        yield Finding("carry bits", whole if example.value == exact else other, example)
+
+
+def _where_c_enters(bench: Bench) -> Iterator[Finding]:
+    big = 2.0 ** min(bench.high, 20)
+    small = max(big * 2.0**-_WIDEST_GAP, 2.0**bench.formats.accumulator.min_exponent)
+    if not bench.device.takes_c:
+        yield Finding("where c enters", "nowhere: it takes no c", None)
+    elif (example := bench.ask(big, -big, c=small)) and (alone := bench.ask(c=small)) and alone.value == small:
+        late = "a tiny c outlives two products that cancel: it is added after them, or exactly"
+        early = "a tiny c does not outlive two products that cancel: it is added before them, or cut to their scale"
+        yield Finding("where c enters", late if example.value == small else early, example)
+
+
+def _overflow(bench: Bench) -> Iterator[Finding]:
+    fa, fb, total = bench.formats
+    if example := bench.ask(*[(fa.largest, fb.largest)] * min(2, len(bench.order)), c=total.largest):
+        reachable = fa.largest * fb.largest > total.largest * 2.0**-total.fraction_bits
+        if math.isinf(example.value) or reachable:
+            what = "gives Inf" if math.isinf(example.value) else "gives NaN" if math.isnan(example.value) else ""
+            yield Finding("overflow", what or "gives a finite number", example)
+
+
+def _nans(bench: Bench) -> Iterator[Finding]:
+    total = bench.formats.accumulator
+    trials = {
+        "Inf x 0": bench.ask((math.inf, 0.0)),
+        "a NaN operand": bench.ask((math.nan, 1.0)),
+        "a NaN c": bench.ask(c=math.nan) if bench.device.takes_c else None,
+    }
+    if found := {name: number(seen.d.view(total.word).item(), total) for name, seen in trials.items() if seen}:
+        each = ", ".join(f"{name} gives {word}" for name, word in found.items())
+        alike = f"{', '.join(found)}: each gives {next(iter(found.values()))}"
+        yield Finding("NaN words", alike if len({*found.values()}) == 1 < len(found) else each, trials[next(iter(found))])
+
+
+def _zeros(bench: Bench) -> Iterator[Finding]:
+    zero = (-0.0, 1.0) if bench.formats.a.specials != "fnuz" else (0.0, -1.0)
+    example = bench.ask(*[zero] * len(bench.order), c=-0.0 if bench.device.takes_c else None)
+    if example and example.value == 0:
+        yield Finding("signed zero", f"a sum of -0s is {'-' if math.copysign(1, example.value) < 0 else '+'}0", example)

@@ -1,0 +1,98 @@
+"""A verified unit's fields in words, each with an input on which the nearest other value would be wrong."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samebits.devices.device import Device
+from samebits.devices.simulated import predict
+from samebits.probes import space
+from samebits.probes.result import Example, Finding
+from samebits.probes.search import Search
+from samebits.probes.tree import Node, in_words
+from samebits.recordings.shrink import shrink
+from samebits.units.arithmetic import AlignedSum, ComplementSum, FusedSum, GroupedSum, RoundedTree, Widened
+from samebits.units.describe import ROUNDING_WORDS
+from samebits.units.unit import Unit
+
+# A field's feature, and its words: with the value in them, or for False and for True.
+_WORDS: dict[str, tuple[str, ...]] = {
+    "block": ("block size", "{} between roundings of the running sum"),
+    "group": ("grouping", "groups of {} are summed apart from c"),
+    "joined": ("group sums", "each is cut to c's grid", "are added to each other, and then cut to c's grid"),
+    "alignment_bits": ("alignment bits", "{} below the largest exponent"),
+    "alignment_rounding": ("alignment rounding", "{}"),
+    "normalize": ("product normalisation", "none: exponents are the sums of the operands'", "true exponents"),
+    "exponent_floor": ("exponent floor", "{}"),
+    "sum_bits": ("sum bits", "{} below c's exponent"),
+    "total_bits": ("total bits", "{}"),
+    "c_reach": ("reach of c", "{}"),
+    "result_bits": ("result bits", "{} fraction bits"),
+    "rounding": ("final rounding", "{}"),
+    "flush_inputs": ("subnormal operands", "kept", "count as zero"),
+    "flush_results": ("subnormal results", "kept", "are flushed to zero, as is a subnormal c"),
+    "product_overflow": ("product overflow", "none: a product can pass 2^128", "a product of 2^128 is Inf"),
+    "negative_zero": ("signed zero", "every zero result is +0", "a result can be -0"),
+}
+ORDER = (
+    *("operand bits", "widening", "subnormal operands", "block size", "grouping", "summation tree", "where c enters"),
+    *("product normalisation", "alignment bits", "alignment rounding", "exponent floor", "group sums", "sum bits"),
+    *("reach of c", "total bits", "accumulator width", "carry bits", "result bits", "final rounding"),
+    *("subnormal results", "overflow", "product overflow", "NaN words", "signed zero", "other shapes"),
+)
+_WHERE_C_ENTERS = {
+    **dict.fromkeys((AlignedSum, ComplementSum, FusedSum), "with the first block's products, as one more term"),
+    **dict.fromkeys((GroupedSum, RoundedTree), "after the first block's products have been summed"),
+    Widened: "last, by an ordinary addition",
+}
+
+
+def of_unit(unit: Unit, search: Search, device: Device) -> Iterator[Finding]:
+    def witness(rivals: dict[str, Unit | None]) -> Example | None:
+        for name, rival in rivals.items():
+            if rival and (found := search.evidence.against(rival).plainest(1, device.formats)):
+                dot = shrink(found.dots, device.formats, lambda x, r=rival: predict(unit, x) != predict(r, x))  # type: ignore[misc]
+                return Example.of(device.formats, dot, device.dots(dot), predict(rival, dot), f"{name} would give")
+        return None
+
+    for name in (name for name in space.fields(unit) if name in _WORDS):
+        feature, *texts = _WORDS[name]
+        now, ends = space.value(unit, name), search.span(unit, name) if name in space.RANGES else ()
+        others = space.beyond(unit, name, ends) if ends else space.choices(unit, name, ())
+        if name in ("block", "group"):
+            others.sort(key=lambda other: abs(other - now))
+        example = witness({f"{name}={other}": space.changed(unit, name, other) for other in others})
+        text = texts[now] if len(texts) > 1 else texts[0].format(_shown(unit, name, now))
+        if name == "block" and isinstance(unit.sum, RoundedTree):
+            text = f"{now} in a tree, which is then added to the running sum"
+        if len(set(ends)) > 1:
+            low, high = (_shown(unit, name, end) for end in ends)
+            text = f"{low} or more" if high == "no limit" else f"at most {high}" if low == "-300" else f"{low} to {high}"
+            text += ": no input shows which"
+        if example or name == "block":
+            yield Finding(feature, text, example)
+    if isinstance(unit.arithmetic, Widened):
+        wider = f"as if widened to {unit.arithmetic.format}, " * (unit.adder_formats != (unit.a, unit.b))
+        plain = Unit(unit.a, unit.b, unit.accumulator, unit.k, unit.sum, unit.edges, unit.order)
+        text = f"products are summed from zero, {wider}and c is added last"
+        yield Finding("widening", text, witness({"one native instruction": plain}))
+    order, size = unit.full_order, getattr(unit.sum, "group", unit.sum.block)
+    if unit.k > 1 and not isinstance(unit.sum, RoundedTree):
+        pieces = tuple(order) if size == 1 else tuple(tuple(order[i : i + size]) for i in range(0, unit.k, size))
+        blocks = [pieces[i : i + unit.sum.block // size] for i in range(0, len(pieces), unit.sum.block // size)]
+        text = in_words([block[0] if len(block) == 1 else block for block in blocks])
+    else:
+        text = in_words([_balanced(order[i : i + size]) for i in range(0, unit.k, size)])
+    yield Finding("summation tree", text, witness({"ascending order": space.changed(unit, "order", ())}))
+    if device.takes_c:
+        yield Finding("where c enters", _WHERE_C_ENTERS[type(unit.arithmetic)], None)
+
+
+def _balanced(places: Sequence[int]) -> Node:
+    half = len(places) // 2
+    return (_balanced(places[:half]), _balanced(places[half:])) if half else places[0]
+
+
+def _shown(unit: Unit, name: str, value: Any) -> str:
+    if value is None:
+        return str(unit.accumulator.fraction_bits) if name == "result_bits" else "no limit"
+    return ROUNDING_WORDS[value].rstrip(",") if isinstance(value, str) else str(value)

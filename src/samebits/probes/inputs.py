@@ -1,0 +1,212 @@
+"""Sums of a few terms at chosen distances from each other, on which one rule of arithmetic decides the result.
+
+As in Berkeley TestFloat, boundary exponents are crossed with awkward significands. The boundaries are those of
+the formats, and those of whichever units are under suspicion.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from samebits.compiled import in_default_fp_state
+from samebits.devices.device import Dots, Formats, Tiles, values, words
+from samebits.formats.arrays import Array
+from samebits.formats.format import Format
+from samebits.probes.mutation import mutants
+from samebits.testing.inputs import KINDS, hard_operands
+from samebits.units.unit import Unit
+
+TERMS = 6
+"""The most nonzero products in a sparse sum."""
+
+_WIDTHS = ("alignment_bits", "sum_bits", "total_bits", "c_reach")
+
+
+class Aim(NamedTuple):
+    """Where to look: widths of results and of adders, exponents of a sum's largest term, and an order of K."""
+
+    results: Sequence[int] = ()
+    widths: Sequence[int] = ()
+    exponents: Sequence[int] = ()
+    order: Sequence[int] = ()
+
+
+def aim_at(units: Iterable[Unit]) -> Aim:
+    """The boundaries of some units, in the first one's order."""
+    units = list(units)
+    widths = {getattr(u.sum, name, None) for u in units for name in _WIDTHS}
+    floors = {getattr(u.sum, "exponent_floor", -300) for u in units} - {-300}
+    results = {u.result_bits for u in units}
+    return Aim(sorted(results), sorted(w for w in widths if w is not None), sorted(floors), units[0].full_order)
+
+
+def exponents(format: Format) -> tuple[int, int]:
+    """Those of the least and the largest positive value."""
+    return format.min_exponent - format.fraction_bits, (format.max_code >> format.fraction_bits) - format.bias
+
+
+def _extremes(f: Format) -> Array:
+    """0, 1, the ends of the range, and what Inf and NaN there are, with both signs."""
+    sizes = [0, 0, 1, 1 << f.fraction_bits, f.bias << f.fraction_bits, f.bias << f.fraction_bits, f.max_code]
+    sizes += {"ieee": [f.max_code + 1] * 2 + [f.sign_bit - 3], "fn": [f.max_code + 1]}.get(f.specials, [])
+    return np.array([(size | sign) << f.padding for size in sizes for sign in (0, f.sign_bit)], f.word)
+
+
+class Source:
+    """Fresh inputs for one device."""
+
+    def __init__(self, formats: Formats, takes_c: bool, rng: Generator) -> None:
+        self.formats, self.takes_c, self.rng = formats, takes_c, rng
+
+    def dots(self, count: int, k: int, aim: Aim = Aim()) -> Dots:  # noqa: B008
+        """Mostly sparse sums, then dense ones, then some of every kind of `hard_inputs`; shuffled."""
+        parts = [self.sparse((count - count // 4, 1, 1), k, aim), self.dense((count // 8, 1, 1), k, aim)]
+        parts += [self.hard((count // 8 // len(KINDS) + 1, 1, 1), k, kind) for kind in KINDS]
+        joined = Dots.joined(Dots(a[:, 0], b[:, :, 0], c[:, 0, 0]) for a, b, c in parts)
+        return joined[self.rng.permutation(len(joined))[:count]]
+
+    def zeros(self, k: int) -> Dots:
+        """One zero product in every place, written in each way, with each extreme c."""
+        fa, fb, total = self.formats
+        plain = (words([0.0, -0.0, 1, -1], f) for f in (fa, fb))
+        pairs = [(x, y) for x, y in itertools.product(*plain) if not (x << 1 and y << 1)]
+        rows = [(x, y, c) for x, y in pairs for c in np.unique(_extremes(total))]
+        x, y, c = (np.array(column, f.word) for column, f in zip(zip(*rows, strict=True), self.formats, strict=True))
+        return Dots(np.repeat(x[:, None], k, 1), np.repeat(y[:, None], k, 1), c * self.takes_c)
+
+    def corners(self, k: int) -> Dots:
+        """`zeros`; and Inf, NaN and the ends of the ranges, against each other and c."""
+        fa, fb, total = self.formats
+        count, size = 320, min(k, 2)
+        a, b = (self.rng.choice(_extremes(f), (count, size)) for f in (fa, fb))
+        a[::2, 1:] = b[::2, 1:] = 0
+        places = (self.rng.integers(0, k, (count, 1)) + np.arange(size) * self.rng.choice([1, -1], (count, 1))) % k
+        c = self.rng.choice(_extremes(total), count) * self.takes_c
+        return Dots.joined([self.zeros(k), Dots(a, b, c).at(places, k)])
+
+    def mutants(self, parents: Dots, count: int) -> Dots:
+        return mutants(parents, count, self.formats, self.takes_c, self.rng)
+
+    def tiles(self, shape: tuple[int, int, int], k: int, aim: Aim, turn: int) -> Tiles:
+        """(tiles, M, N) outputs of one kind. The kinds come round in `TURNS`, half of them aimed."""
+        if turn % 2 == 0:
+            return self.hard(shape, k, KINDS[turn // 2 % len(KINDS)])
+        return self.dense(shape, k, aim) if turn % 8 == 3 else self.sparse(shape, k, aim)
+
+    TURNS = 2 * len(KINDS)
+
+    def hard(self, shape: tuple[int, int, int], k: int, kind: str) -> Tiles:
+        count, m, n = shape
+        arrays = hard_operands(kind, self.rng, self.formats, (count,), m, n, k)
+        a, b, c = (x.view(format.word) for x, format in zip(arrays, self.formats, strict=True))
+        return a, b, c if self.takes_c else np.zeros_like(c)
+
+    def dense(self, shape: tuple[int, int, int], k: int, aim: Aim) -> Tiles:
+        return self.terms(shape, k, aim, np.ones((shape[0], k), bool))
+
+    def sparse(self, shape: tuple[int, int, int], k: int, aim: Aim) -> Tiles:
+        """The terms lie near each other in half of the sums, so that they share a block. The rest are zeros."""
+        rng, (count, m, n), size = self.rng, shape, min(k, TERMS)
+        few_a, few_b, c = self.terms(shape, size, aim)
+        spread = rng.choice([1, 2, max(1, k // 8), k, k], (count, 1))
+        places = (rng.integers(0, k, (count, 1)) + np.cumsum(rng.integers(0, spread, (count, size)) + 1, 1)) % k
+        places = rng.permuted(places if size < k else np.tile(np.arange(k), (count, 1)), axis=1)
+        if aim.order and k % len(aim.order) == 0:
+            places += np.array(aim.order)[places % len(aim.order)] - places % len(aim.order)
+        a, b = np.zeros((count, m, k), few_a.dtype), np.zeros((count, k, n), few_b.dtype)
+        tile = np.arange(count)[:, None]
+        a[tile, :, places], b[tile, places] = few_a.swapaxes(1, 2), few_b
+        for x, format, filler in ((a, self.formats.a, -0.0), (b, self.formats.b, self.formats.b.largest)):
+            some = rng.random(count) < 0.08  # other ways to write a zero product
+            x[some] = np.where(x[some], x[some], words(filler, format))
+        return a, b, c
+
+    @in_default_fp_state
+    def terms(self, shape: tuple[int, int, int], size: int, aim: Aim, active: Array | None = None) -> Tiles:
+        """Sums of `size` products. In a tile, each term and c lies at one of three levels."""
+        rng, (count, m, n), (fa, fb, total) = self.rng, shape, self.formats
+        if active is None:
+            active = np.arange(size) < rng.choice([0, *[1, 2, 2, 3, 3] * 3, 4, 4, 5, 6], (count, 1))
+        levels = self._levels(count, aim)
+        drops = np.take_along_axis(levels, rng.integers(0, 3, (count, size + 1)), 1)
+        drops[np.arange(count), rng.choice([0, size], count) * self.takes_c] = 0  # the first term or c is on top
+        twins = (rng.random(count) < 0.3) & (size > 1)  # two products cancel
+        first = rng.integers(0, max(1, min(size - 1, 2)), count)
+        rows, second = np.flatnonzero(twins), first + 1
+        drops[rows, second[rows]] = drops[rows, first[rows]]
+        top = self._top(count, aim, drops[:, :size], active)
+
+        plain = rng.choice([0.3, 0.7, 0.9, 1.0], (count, 1, 1))
+        of_a, of_b = self._split(top - drops[:, :size])
+        a = self._numbers((count, m, size), of_a[:, None, :], plain, fa)
+        b = self._numbers((count, size, n), of_b[:, :, None], plain, fb)
+        a[rows, :, second[rows]] = -a[rows, :, first[rows]]
+        b[rows, second[rows]] = b[rows, first[rows]]
+        one_sign = rng.random(count) < 0.15
+        a[one_sign], b[one_sign] = np.abs(a[one_sign]) * rng.choice([-1, 1], (one_sign.sum(), 1, 1)), np.abs(b[one_sign])
+        a, b = words(a, fa) * active[:, None, :], words(b, fb) * active[:, :, None]
+        if not self.takes_c:
+            return a, b, np.zeros(shape, total.word)
+
+        c = self._numbers(shape, (top - drops[:, size:])[:, :, None], plain * rng.random((count, 1, 1)) * 1.5, total)
+        role = rng.random(count)
+        c[role < 0.2] *= 0
+        with np.errstate(all="ignore"):
+            for low, high, last in ((0.2, 0.35, 1), (0.35, 0.42, size)):  # c cancels the first product, or all
+                some = (low <= role) & (role < high)
+                c[some] = np.nan_to_num(-values(a[some, :, :last], fa) @ values(b[some, :last], fb))
+        return a, b, words(c, total)
+
+    def _levels(self, count: int, aim: Aim) -> Array:
+        """Three distances below the top: none, and two that lie near a width, or anywhere."""
+        rng, total = self.rng, self.formats.accumulator
+        results = [*aim.results, total.fraction_bits] if aim.results else [*range(1, 24), *[total.fraction_bits] * 23]
+        span = min(420, sum(high - low for low, high in map(exponents, self.formats[:2])) + 40)
+        ties = rng.choice(results, count) + rng.choice([0, 1, 1, 1, 2], count)
+
+        def gaps() -> Array:
+            aimed = rng.choice(aim.widths or range(45), count) + rng.choice([-2, -1, 0, 0, 0, 1, 1, 1, 2, 3], count)
+            anywhere = rng.integers(0, rng.choice([4, 16, 56, 56, span], count))
+            return np.maximum(np.where(rng.random(count) < 0.6, aimed, anywhere), 0)
+
+        middle = np.where(rng.random(count) < 0.5, ties, gaps())
+        return np.stack([0 * middle, middle, gaps() + middle * (rng.random(count) < 0.2)], 1)
+
+    def _top(self, count: int, aim: Aim, drops: Array, active: Array) -> Array:
+        """The exponent of each tile's top level, moved to where its products exist."""
+        rng, total = self.rng, self.formats.accumulator
+        low, high = np.sum([exponents(f) for f in self.formats[:2]], 0)
+        least, most = exponents(total)
+        results = aim.results or [total.fraction_bits]
+        edges = [low, high, most, total.min_exponent, *[total.min_exponent - bits - 1 for bits in results] * 3]
+        edges += [*aim.exponents, min(high, 128)]
+        near = rng.choice(edges, count) + rng.choice([-3, -2, -1, -1, 0, 0, 0, 0, 1, 2], count)
+        below = rng.choice([*aim.exponents, total.min_exponent], count) - rng.integers(0, 50, count)
+        anywhere = rng.integers(max(low, least - 30), min(high + 30, most + 3), count)
+        top = np.choose(rng.choice([0, 0, 0, 1, 1, 1, 2, 3], count), [rng.integers(-2, 6, count), near, below, anywhere])
+        top = np.maximum(top, low + np.where(active, drops, -1000).max(1))
+        return np.minimum(top, high + np.where(active, drops, 1000).min(1))[:, None]
+
+    def _split(self, product: Array) -> tuple[Array, Array]:
+        """Exponents of a and b with these sums. Most are normal, if the sum allows it."""
+        fa, fb, _ = self.formats
+        (least_a, most_a), (least_b, most_b) = exponents(fa), exponents(fb)
+        normal = (self.rng.random((len(product), 1)) < 0.85) & (product >= fa.min_exponent + fb.min_exponent)
+        low = np.maximum(np.where(normal, fa.min_exponent, least_a), product - most_b)
+        high = np.minimum(most_a, product - np.where(normal, fb.min_exponent, least_b))
+        of_a = low + (self.rng.random(product.shape) ** 2 * (high - low + 1)).astype(int)
+        of_a = np.where(self.rng.random((len(product), 1)) < 0.5, of_a, low + high - of_a)
+        return of_a, product - of_a
+
+    def _numbers(self, shape: tuple[int, ...], exponent: Array, plain: Array, format: Format) -> Array:
+        """Either sign. A share of `plain` are powers of two, and the rest have awkward significands."""
+        rng, bits = self.rng, format.fraction_bits
+        steps = 2.0 ** -np.arange(1, bits + 1)
+        awkward = [1 + steps, 2 - steps, np.repeat([1.5, 2 - steps[-1], 1 + steps[-1]], -(-bits // 2))]
+        table = np.concatenate([*awkward, 1 + rng.random(2 * bits)])
+        x = np.where(rng.random(shape) < plain, 1.0, table[rng.integers(0, len(table), shape)])
+        x = np.where(rng.random(shape) < 0.5, x, -x)
+        return np.asarray(np.ldexp(x, np.clip(exponent, -1100, 1023)))

@@ -1,0 +1,164 @@
+"""From a device to a verdict: the checks, tests and searches, in order."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from samebits.devices.device import Device, DeviceError, Dots, same_or_nan, values, words
+from samebits.devices.function import Function
+from samebits.devices.simulated import emulate, predict
+from samebits.probes import findings, shipped
+from samebits.probes.features import feature_tests, low_bits_count
+from samebits.probes.inputs import Source, aim_at
+from samebits.probes.lenient import Lenient
+from samebits.probes.period import LONG, find_period
+from samebits.probes.refine import Refinement, Unsteady, check_repeats, smallest
+from samebits.probes.result import Example, Finding, Probe
+from samebits.probes.tree import summation_tree
+from samebits.units.unit import Unit
+
+_NO_C_LENGTH = 24  # with no c, sums are at least this long, so that their first terms can stand for one
+
+
+def probe_device(device: Device, seed: int = 0) -> Probe:
+    inquiry = _Inquiry(device, Source(device.formats, device.takes_c, np.random.default_rng(seed)))
+    try:
+        found = inquiry.run()
+    except DeviceError as error:
+        found = failure("", error)
+    except Unsteady as twice:
+        where = "in another place of a tile," if twice.repeatable else "another run gave"
+        example = Example.of(device.formats, twice.dot, twice.first, twice.second, where)
+        if twice.repeatable:
+            reason = "An output's bits depend on its place, or on other rows and columns, so no one unit gives them."
+            found = Probe("", "undetermined", reason, counterexample=example)
+        else:
+            reason = "The same call gave different bits in two runs, so there is nothing to model."
+            found, inquiry.found = Probe("", "not repeatable", reason, counterexample=example), {}
+    shown = tuple(inquiry.found[name] for name in findings.ORDER if name in inquiry.found)
+    return dataclasses.replace(found, device=f"{device.name}, {device.label}", findings=shown, caveat=device.caveat)
+
+
+def failure(name: str, error: DeviceError) -> Probe:
+    return Probe(name, "failed", f"{str(error)[:1].upper()}{str(error)[1:].rstrip('.')}.")
+
+
+class _Inquiry:
+    def __init__(self, device: Device, source: Source) -> None:
+        self.raw, self.device, self.source = device, Lenient(device), source
+        self.usual = device.usual_k if isinstance(device, Function) else device.k or 0
+        self.found: dict[str, Finding] = {}
+
+    def _note(self, more: Iterable[Finding]) -> None:
+        """A later finding replaces an earlier one, and keeps its example if it has none."""
+        for new in more:
+            old = self.found.get(new.feature, new)
+            self.found[new.feature] = dataclasses.replace(new, example=new.example or old.example)
+
+    def run(self) -> Probe:
+        raw, device, usual = self.raw, self.device, self.usual
+        self._check_repeats(["normal"])
+        self._check_is_a_product()
+        device.clean = low_bits_count(raw, usual)
+        if isinstance(raw, Function):
+            self._compare_shapes(raw)
+        self._note(feature_tests(raw, range(usual)))
+        self._check_repeats(["wide range", "cancelling", "ties", "normal"])
+
+        period = raw.k or find_period(device, self.source)
+        k = period or usual
+        length = k if raw.k or raw.takes_c or not period else k * max(2, -(-_NO_C_LENGTH // k))
+        refinement = Refinement(device, self.source, k, length)
+        refinement.run()
+        if not refinement.confirmed and refinement.misses_only_nan_words(refinement.best):
+            device.one_nan = True
+            refinement = Refinement(device, self.source, k, length)
+            refinement.run()
+        if (order := refinement.structure.order) != sorted(order):
+            self._note(feature_tests(raw, order))
+        return self._verdict(refinement)
+
+    def _check_repeats(self, kinds: Iterable[str]) -> None:
+        for kind in kinds:
+            tiles = self.source.hard((1, *self.raw.tile), self.usual, kind)
+            check_repeats(tiles, self.raw.run(*tiles), self.raw.run(*tiles))
+
+    def _check_is_a_product(self) -> None:
+        """One product of 1 or 2 in each place, which no rounding can harm."""
+        fa, fb, total = formats = self.raw.formats
+        places = np.sort(self.source.rng.permutation(self.usual)[:64])[:, None]
+        x = 1.0 + places % 2
+        dots = Dots(words(x, fa), words(np.ones_like(x), fb), np.zeros(len(x), total.word)).at(places, self.usual)
+        d = self.raw.dots(dots)
+        if (wrong := np.flatnonzero(values(d, total) != x[:, 0])[:1]).size:
+            raise DeviceError(f"it does not compute a matrix product: {Example.of(formats, dots[wrong], d[wrong])}")
+
+    def _compare_shapes(self, function: Function) -> None:
+        kinds = ("normal", "cancelling", "wide range")
+        function.compare_shapes(Dots.joined(Dots.of(self.source.hard((16, 1, 1), self.usual, kind)) for kind in kinds))
+        if function.shape_matters:
+            text = "give other bits: all that is said here is of M = {} and N = {}".format(*function.tile)
+            self._note([Finding("other shapes", text, None)])
+
+    def _verdict(self, refinement: Refinement) -> Probe:
+        if not refinement.confirmed:
+            return self._undetermined(refinement)
+        unit, device, count, held = refinement.best, self.device, refinement.confirmed, refinement.length
+        shown = list(findings.of_unit(unit, refinement.search, device))
+        witnesses = [finding.example.dot for finding in shown if finding.example]
+        if witnesses and refinement.refutes(Dots.joined(witnesses)):
+            refinement.run()
+            return self._verdict(refinement)
+        self._note(shown)
+        for length, wrong in self._other_lengths(unit, held) if device.k is None else ():
+            if wrong:
+                reason = (
+                    f"One unit gives its bits at K = {held}, but not at K = {length}, so its arithmetic depends on the "
+                    f"sum's length. The findings are of the first; with k={held}, the probe verifies that alone."
+                )
+                return Probe("", "undetermined", reason, counterexample=self._example(unit, wrong), closest=unit)
+            held = max(held, length)
+        checked = f"{count:,} fresh hard dot products" + f", and sums as long as {held}" * (held > refinement.length)
+        source = f"a probe of {device.name}, confirmed on {checked}" + f"; {device.caveat}" * bool(device.caveat)
+        unit = dataclasses.replace(unit, architecture=device.architecture, instruction=device.instruction)
+        unit = dataclasses.replace(unit, evidence="probed", source=source, unknown=device.unknown)
+        reason = f"A unit with k = {unit.k} gave every bit of {checked}."
+        reason += f" Not known: {unit.unknown}." * bool(unit.unknown)
+        return Probe("", "verified", reason, unit, confirmed=count, same_as=shipped.same_as(unit, device.takes_c))
+
+    def _other_lengths(self, unit: Unit, length: int) -> Iterator[tuple[int, Dots | None]]:
+        """Longer sums and ragged ones, each with a dot product that the unit gets wrong if there is one."""
+        longer = [length << i for i in range(1, max(2, (LONG // length).bit_length()))]
+        for k in (*longer, 3 * length, 2 * length + 1, max(1, length - 1)):
+            kinds = ("cancelling", "wide range", "normal", "ties", "signed zeros")[: 5 if k <= 4 * length else 2]
+            tiles = [self.source.hard((1, *self.device.tile), k, kind) for kind in kinds]
+            a, b, c = map(np.concatenate, zip(*tiles, strict=True))
+            try:
+                dots = self.source.dots(max(32, 4096 // k), k, aim_at([unit]))
+                wrong = Dots.of((a, b, c), self.device.run(a, b, c) != emulate(unit, a, b, c))
+                yield k, Dots.joined([dots[self.device.dots(dots) != predict(unit, dots)], wrong])[:1] or None
+            except DeviceError:  # it takes no such length
+                continue
+
+    def _undetermined(self, refinement: Refinement) -> Probe:
+        unit, evidence, formats = refinement.best, refinement.search.evidence, self.device.formats
+        self._note(summation_tree(self.raw, self.usual))
+        if not (wrong := evidence.against(unit)):
+            return Probe("", "undetermined", "Each unit that fitted then failed on fresh inputs.", closest=unit)
+        some, total = wrong[:256], unit.accumulator
+        check_repeats(some.dots.tiles, again := self.device.dots(some.dots), self.device.dots(some.dots))
+        if (again != some.d).all():
+            raise Unsteady(some.dots[:1], some.d[:1], again[:1], repeatable=True)
+
+        sample, expected = evidence[: refinement.first], predict(unit, wrong.dots)
+        reason = f"No unit gives all its bits. The closest misses {sample.misses(unit):,} of {len(sample):,} hard sums"
+        same_value = (values(wrong.d, total) == values(expected, total)) | same_or_nan(wrong.d, expected, total)
+        reason += ", in nothing but the sign of a zero." if same_value.all() else "."
+        plainest = (wrong if same_value.all() else wrong[~same_value]).plainest(3, formats).dots
+        examples = [self._example(unit, plainest[[i]]) for i in range(len(plainest))]
+        return Probe("", "undetermined", reason, counterexample=min(examples, key=lambda x: len(str(x))), closest=unit)
+
+    def _example(self, unit: Unit, dot: Dots) -> Example:
+        dot = smallest(dot, unit, self.device)
+        return Example.of(self.device.formats, dot, self.device.dots(dot), predict(unit, dot), "the closest unit gives")

@@ -1,0 +1,64 @@
+"""`samebits.probe`: its arguments, made into a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+from samebits.devices.device import DeviceError, Formats
+from samebits.devices.function import Function, name_of
+from samebits.devices.simulated import Simulated
+from samebits.errors import BadType, BadValue
+from samebits.formats.format import FP32, FP64, as_format
+from samebits.plans.plan import plain
+from samebits.probes.inquiry import failure, probe_device
+from samebits.probes.result import Probe
+from samebits.units.arithmetic import MAX_K, Edges, FusedSum, check_range
+from samebits.units.unit import Unit
+
+
+def probe(
+    fn: Callable[..., Any] | Unit,
+    dtype: Any = None,
+    *,
+    b_dtype: Any = None,
+    accumulator: Any = "float32",
+    k: int | None = None,
+    tile: tuple[int, int] | None = None,
+    seed: int = 0,
+) -> Probe:
+    """Find out by experiment what a black box computes.
+
+    Args:
+        fn: `fn(a, b, c)` gives c + a @ b, or `fn(a, b)` gives a @ b, for 2-D NumPy arrays. One that refuses those
+            gets torch's or MLX's, if the program has imported them. A Unit is probed as a simulated device.
+        dtype: The format of a, and of b unless `b_dtype` is given.
+        b_dtype: The format of b.
+        accumulator: The format of c and of the result.
+        k: Call `fn` with this K alone. The unit then speaks of no other.
+        tile: Call `fn` with this M and N alone.
+        seed: For the inputs.
+
+    Returns:
+        A Probe, whose `unit` is None unless it was verified. What `fn` raises is reported there, and not raised.
+    """
+    check_range("seed", plain(seed), 0, 1 << 128)
+    if isinstance(fn, Unit):
+        return probe_device(Simulated(fn), seed)
+    if not callable(fn):
+        raise BadType(f"fn must be a callable such as lambda a, b, c: c + a @ b, not {type(fn).__name__}")
+    a, total = as_format(dtype), as_format(accumulator)
+    formats = Formats(a, a if b_dtype is None else as_format(b_dtype), FP64 if (a, total) == (FP64, FP32) else total)
+    if a.scale or formats.b.scale:
+        raise BadValue("block-scaled formats cannot be probed")
+    Unit(*formats, 1, FusedSum(1), Edges(negative_zero=True))  # refuses formats that no unit has
+    if k is not None:
+        check_range("k", k := plain(k), 1, MAX_K)
+    if tile is not None:
+        if not isinstance(tile, tuple | list) or len(tile) != 2:
+            raise BadValue(f"tile must be (M, N), not {tile!r:.40}")
+        for name, size in zip("MN", tile := (plain(tile[0]), plain(tile[1])), strict=True):
+            check_range(f"tile's {name}", size, 1, MAX_K)
+    try:
+        device = Function(fn, formats, k, tile)
+    except DeviceError as error:
+        return failure(name_of(fn), error)
+    return probe_device(device, seed)

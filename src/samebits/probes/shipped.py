@@ -1,0 +1,28 @@
+"""Which shipped units a probed one equals. Nothing else in a probe reads them."""
+
+import functools
+import math
+
+import numpy as np
+
+from samebits.devices.simulated import formats_of, predict
+from samebits.probes.inputs import Source, aim_at
+from samebits.units.catalog import architectures
+from samebits.units.unit import Unit
+
+_PRODUCTS = 1 << 20
+
+
+def same_as(unit: Unit, takes_c: bool) -> tuple[str, ...]:
+    shipped = [u for each in architectures() for u in each.units if formats_of(u) == formats_of(unit)]
+    equals = functools.cache(lambda other: alike(unit, other, takes_c))
+    return tuple(dict.fromkeys(f"{u.architecture} {u.instruction}" for u in shipped if equals(u)))
+
+
+def alike(first: Unit, second: Unit, takes_c: bool = True, effort: int = 1) -> bool:
+    """Whether hard inputs, aimed at both, find no difference between two units of the same formats."""
+    k = math.lcm(first.k, second.k) * (1 if takes_c else 2)
+    source, aim = Source(formats_of(first), takes_c, np.random.default_rng(1)), aim_at([first, second])
+    counts = (64, *[min(1 << 15, _PRODUCTS // k + 64)] * effort)
+    trials = (make() for make in (*(functools.partial(source.dots, n, k, aim) for n in counts), lambda: source.corners(k)))
+    return first == second or all((predict(first, dots) == predict(second, dots)).all() for dots in trials)

@@ -1,0 +1,120 @@
+"""Which products are summed together, found with no model of how they are summed.
+
+Two places along K are alike if swapping their terms never changes a result. Alike places form a group. With one
+place standing for each group, the same question joins the groups, and so on up the summation tree.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from samebits.devices.device import Dots
+from samebits.formats.arrays import Array
+from samebits.probes.inputs import TERMS, Aim, Source
+
+Ask: TypeAlias = Callable[[Dots], Array]
+
+_SWAPS = 2048  # this many that change nothing end a level
+_FEW_SWAPS = 128
+_SCANS = 4
+_BUDGET = 1 << 25  # in products asked for; what is then still open stays so
+
+
+class Structure(NamedTuple):
+    """The places, with those of each subtree together; and the sizes of the subtrees at each level."""
+
+    order: list[int]
+    sizes: list[int]
+
+
+def find_structure(ask: Ask, source: Source, k: int, aim: Aim, clues: Dots | None = None) -> Structure:
+    """`clues` are sums of `TERMS` products or fewer that an earlier answer did not explain."""
+    nodes, swapper = [[place] for place in range(k)], _Swapper(ask, source, k, aim, clues)
+    sizes: list[int] = []
+    while len(groups := swapper.alike([node[0] for node in nodes])) < len(nodes):
+        even = len({len(group) for group in groups}) == 1
+        if even or not sizes:
+            nodes = [[place for i in group for place in nodes[i]] for group in groups]
+            sizes.append(statistics.mode(map(len, nodes[::-1])))
+        if not even:  # as where a sum starts from zero, which makes its first two terms alike
+            break
+    return Structure([place for node in nodes for place in node], sizes or [1])
+
+
+class _Swapper:
+    def __init__(self, ask: Ask, source: Source, k: int, aim: Aim, clues: Dots | None) -> None:
+        self.ask, self.source, self.rng, self.k, self.aim = ask, source, source.rng, k, aim
+        self.telling = clues  # sums that a swap has changed, with their terms side by side
+        self.spent = 0
+
+    def alike(self, places: Sequence[int]) -> list[list[int]]:
+        """Indices into `places`, in groups."""
+        apart = np.zeros((len(places),) * 2, bool)
+        while self.spent < _BUDGET and (known := apart.sum()) < apart.size - len(places):
+            if self.telling is not None:
+                self._swap(self._again(_FEW_SWAPS), np.array(places), apart)
+            if apart.sum() == known:
+                fresh = Dots.of(self.source.terms((_SWAPS, 1, 1), TERMS, self.aim))
+                again = [] if self.telling is None else [self._again(_SWAPS // 4)]
+                self._swap(Dots.joined([fresh, *again]), np.array(places), apart)
+            if apart.sum() == known:
+                break
+        groups: list[list[int]] = []
+        for i in range(len(places)):
+            home = next((group for group in groups if not apart[i, group].any()), None)
+            groups.append([i]) if home is None else home.append(i)
+        return groups
+
+    def _again(self, count: int) -> Dots:
+        assert self.telling is not None
+        return self.telling[self.rng.integers(0, len(self.telling), count)]
+
+    def _swap(self, sums: Dots, places: Array, apart: Array) -> None:
+        """Marks the pairs that some swap tells apart."""
+        rng, count, size = self.rng, len(sums), min(TERMS, len(places))
+        rows = np.arange(count)
+        i, j = self._pairs(apart, count)
+        # A nonzero term goes to i, any other to j, and the rest anywhere or where they may share a group with i.
+        keys = rng.random((count, len(places)), np.float32) + apart[i] * rng.choice([0, 0.5, 1], (count, 1))
+        keys[rows, i], keys[rows, j] = -2, -1
+        chosen = np.argpartition(keys, range(size), 1)[:, :size]
+        zero = sums.a << 1 == 0
+        terms = np.argsort(rng.random(zero.shape) + zero * (rng.random((count, 1)) < 0.8), 1)
+        if size > 2:
+            terms[::2, 1], terms[::2, size - 1] = terms[::2, size - 1].copy(), terms[::2, 1].copy()
+        few = Dots(*(np.take_along_axis(x, terms[:, :size], 1) for x in (sums.a, sums.b)), sums.c)
+        before = few.at(places[chosen], self.k)
+        after = _swapped(before, places[i], places[j])
+        changed = np.flatnonzero(self.ask(before) != self.ask(after))
+        self.spent += (2 * count + _SCANS * len(places)) * self.k
+        if not len(changed):
+            return
+        apart[i[changed], j[changed]] = apart[j[changed], i[changed]] = True
+        found = sums[changed[:64]]
+        self.telling = found if self.telling is None else Dots.joined([found, self.telling])[:512]
+        for row in rng.permutation(changed)[:_SCANS]:
+            self._scan(before[[row] * len(places)], places[i[row]], places, apart)
+
+    def _pairs(self, apart: Array, count: int) -> tuple[Array, Array]:
+        """Pairs that still seem alike, above all those that a third place tells apart."""
+        known = apart.astype(np.float32)
+        suspect = known @ (1 - known) > 0
+        open_ = ~apart & ~np.eye(len(apart), dtype=bool)
+        pools = [pool for pool in (np.flatnonzero(open_ & (suspect | suspect.T)), np.flatnonzero(open_)) if len(pool)]
+        picks = np.concatenate([self.rng.choice(pool, count) for pool in pools])
+        return np.divmod(self.rng.permutation(picks)[:count], len(apart))
+
+    def _scan(self, copies: Dots, start: int, places: Array, apart: Array) -> None:
+        """One term visits every place. Two empty places at which it gives different results are not alike."""
+        d = self.ask(_swapped(copies, start, places))
+        empty = ((copies.a[0, places] == 0) & (copies.b[0, places] == 0)) | (places == start)
+        apart |= (d[:, None] != d) & empty[:, None] & empty
+
+
+def _swapped(dots: Dots, i: Array | int, j: Array | int) -> Dots:
+    rows, a, b = np.arange(len(dots)), dots.a.copy(), dots.b.copy()
+    for x in (a, b):
+        x[rows, i], x[rows, j] = x[rows, j], x[rows, i]
+    return Dots(a, b, dots.c)

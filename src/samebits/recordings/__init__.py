@@ -1,0 +1,1 @@
+"""Inputs and outputs of device work: reading them, and shrinking them."""

@@ -1,0 +1,101 @@
+"""Making a failing dot product as small as it can be while it still fails."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from samebits.devices.device import Dots, Formats
+from samebits.formats.arrays import Array
+from samebits.formats.format import Format
+
+_ROUNDS = 400
+
+
+def shrink(dot: Dots, formats: Formats, fails: Callable[[Dots], Array]) -> Dots:
+    """One dot product, from which no term, sign or fraction bit can be dropped and `fails` still hold.
+
+    Terms are zeroed and never moved, since their places choose their blocks. `fails` takes many at once.
+    """
+    for _ in range(_ROUNDS):
+        for candidates in _simpler(dot, formats):
+            if len(candidates) and (failing := np.flatnonzero(fails(candidates))).size:
+                dot = candidates[failing[:1]]
+                break
+        else:
+            break
+    return dot
+
+
+def _simpler(dot: Dots, formats: Formats) -> Iterator[Dots]:
+    """Batches of candidates, the boldest first."""
+    terms = np.flatnonzero((dot.a[0] != 0) | (dot.b[0] != 0))
+    zeros = terms[(dot.a[0, terms] << 1 == 0) | (dot.b[0, terms] << 1 == 0)]
+    yield _without(dot, [zeros] if len(zeros) else [])
+    size = len(terms)
+    while size:
+        runs = [terms[first : first + size] for first in range(0, len(terms), size)]
+        rests = [np.setdiff1d(terms, run) for run in runs] if 2 < len(runs) <= 64 else []
+        yield _without(dot, rests + runs)
+        size = size // 2
+    for plainer in (_coarse, _fine):
+        yield Dots.joined([dot[:0], *_edited(dot, formats, terms[:64], plainer)])
+    yield _rescaled(dot, formats, terms)
+
+
+def _without(dot: Dots, drops: list[Array]) -> Dots:
+    copies = dot[[0] * len(drops)]
+    for row, places in enumerate(drops):
+        copies.a[row, places] = copies.b[row, places] = 0
+    return copies
+
+
+def _edited(dot: Dots, formats: Formats, terms: Array, plainer: Callable[[int, Format], set[int]]) -> Iterator[Dots]:
+    for name, format, places in (("c", formats[2], [()]), ("a", formats[0], terms), ("b", formats[1], terms)):
+        for place in places:
+            word = int(getattr(dot, name)[0][place])
+            edits = sorted(plainer(word, format) - {word})
+            copies = dot[[0] * len(edits)]
+            getattr(copies, name).T[place] = edits
+            yield copies
+
+
+def _coarse(word: int, f: Format) -> set[int]:
+    """Zero, no sign, or fewer fraction bits."""
+    bits = f.fraction_bits + f.padding
+    sign = f.sign_bit << f.padding
+    return {0, word & ~sign, *(word >> cut << cut for cut in range(1, bits + 1))}
+
+
+def _fine(word: int, f: Format) -> set[int]:
+    return {word & ~(1 << bit) for bit in range(f.fraction_bits + f.padding)}
+
+
+def _rescaled(dot: Dots, formats: Formats, terms: Array) -> Dots:
+    """Numbers nearer 1: the same products with a b brought toward it, or else the whole sum scaled."""
+    fa, fb, total = formats
+    found, of_b = [dot[:0]], _exponents(dot.b[0, terms], fb)
+    for place, exponent in zip(terms[:64], of_b, strict=False):
+        for move in {exponent, int(exponent / 2), np.sign(exponent)} - {0}:
+            a, b = shifted(dot.a[:, place], move, fa), shifted(dot.b[:, place], -move, fb)
+            if a != dot.a[:, place] and b != dot.b[:, place]:
+                found.append(dot[[0]])
+                found[-1].a[:, place], found[-1].b[:, place] = a, b
+    top = max([*(_exponents(dot.a[0, terms], fa) + of_b), *_exponents(dot.c[dot.c != 0], total)], default=0)
+    for move in {top, int(top / 2), np.sign(top)} - {0}:
+        a, c = shifted(dot.a, -move, fa), shifted(dot.c, -move, total)
+        if (a != dot.a)[0, terms].all() and (c != dot.c or not c):
+            found.append(Dots(a, dot.b, c))
+    return Dots.joined(found)
+
+
+def _exponents(words: Array, f: Format) -> Array:
+    return ((words >> f.padding & f.sign_bit - 1) >> f.fraction_bits).astype(int) - f.bias  # type: ignore[no-any-return]
+
+
+def shifted(words: Array, steps: Array | int, f: Format) -> Array:
+    """Times a power of two, if both are normal numbers. Any others stay as they are."""
+    unit = 1 << f.fraction_bits
+    size = (words >> f.padding & f.sign_bit - 1).astype(np.int64)
+    moved = size + np.asarray(steps) * unit
+    fits = (np.minimum(size, moved) >= unit) & (np.maximum(size, moved) <= f.max_code)
+    return words + (np.where(fits, moved - size, 0) << f.padding).astype(f.word)  # type: ignore[no-any-return]
