@@ -25,6 +25,10 @@ class Unavailable(BadValue):
     """Something that was asked for needs a package, a driver or a device that is not here."""
 
 
+class Refused(SamebitsError, RuntimeError):
+    """A compiler does not take some source for some target."""
+
+
 def optional(module: str, extra: str) -> Any:
     """A module that only an extra installs."""
     try:

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from samebits import __version__
-from samebits.cli import catalog, explaining, plans, products, studies
+from samebits.cli import catalog, explaining, hardware, plans, probing, products, studies
 from samebits.cli.output import remark, take_notes
 from samebits.errors import SamebitsError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 for command in (products.matmul, products.compare, products.trace, explaining.explain, catalog.units, catalog.show):
     app.command()(command)
+for check in (probing.probe, probing.validate, hardware.layout, hardware.doctor):
+    app.command()(check)
 study = typer.Typer(help="Experiments on rounding error.")
 for experiment in (studies.multiword, studies.error):
     study.command()(experiment)

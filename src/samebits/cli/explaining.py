@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import samebits as sb
 from samebits.cli import inputs, options
-from samebits.cli.output import note, print_json, printable, progress
+from samebits.cli.output import note, print_json, print_lines, progress
 from samebits.errors import BadValue
 from samebits.files.matrices import read_matrix
 from samebits.formats.arrays import Array
@@ -43,7 +43,7 @@ def explain(
     if as_json:
         print_json(found.as_data())
     else:
-        print("\n".join(map(printable, str(found).split("\n"))))
+        print_lines(str(found))
     return int(found.verdict == "impossible")
 
 

@@ -23,6 +23,13 @@ Instruction = Annotated[str | None, Option(help="mma, wgmma, tcgen05, mfma, ... 
 K = Annotated[int | None, Option("--k", help="The instruction's K. By default, its largest.")]
 Engine = Annotated[str, Option(help="auto, cuda, reference, or one CPU build: avx512, avx2, neon, baseline.")]
 Threads = Annotated[int | None, Option(help="The most threads to use. By default, one for each CPU.")]
+Device = Annotated[str, Option(help="The GPU: auto, cuda, hip or metal, or one of several as in cuda:1.")]
+OnlyInstruction = Annotated[str | None, Option(help="Only this instruction: mma, wgmma, wmma, mfma, ...")]
+OnlyDtype = Annotated[str | None, Option(help="Only operands of this format.")]
+OnlyBDtype = Annotated[str | None, Option(help="B's format, where it differs from A's.")]
+OnlyAccumulator = Annotated[str | None, Option(help="Only sums of this format.")]
+OnlyK = Annotated[int | None, Option("--k", help="Only this K.")]
+Workers = Annotated[int | None, Option(min=1, max=256, help="Processes. By default one for each CPU, up to 16.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

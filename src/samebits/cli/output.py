@@ -36,6 +36,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def print_lines(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))))
+
+
 def figure(error: float | None) -> str:
     return "undefined" if error is None else f"{error:.2e}"
 

@@ -111,7 +111,8 @@ class Device(ABC):
 
     @property
     def label(self) -> str:
-        return f"{self.instruction} {self.formats.a} x {self.formats.b} + {self.formats.accumulator}"
+        fa, fb, total = self.formats
+        return f"{self.instruction} k{self.k} " * (self.architecture != "function") + f"{fa} x {fb} + {total}"
 
     @abstractmethod
     def run(self, a: Array, b: Array, c: Array) -> Array:

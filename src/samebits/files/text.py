@@ -66,7 +66,7 @@ class Table:
 def read_text(data: bytes, note: Callable[[str], None], name: str | None = None) -> Array:
     """A float64 matrix. `note` is told of titles, headers and labels that were left out. `name` picks a
     variable from a file that Octave saved."""
-    lines, shape = _octave_variable(_lines(data), name)
+    lines, shape = _octave_variable(numbered_lines(data), name)
     table = _without_margins(_table([(n, text) for n, line in lines if (text := _uncommented(line)).strip()]), note)
     first, mark = table.row(0), _decimal_mark(table)
     if mark == ",":
@@ -90,7 +90,7 @@ def read_text(data: bytes, note: Callable[[str], None], name: str | None = None)
     return matrix
 
 
-def _lines(data: bytes) -> Lines:
+def numbered_lines(data: bytes) -> Lines:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

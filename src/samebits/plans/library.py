@@ -70,10 +70,10 @@ def claimed_for(plan: Plan, gpu: Gpu) -> Plan:
     """A plan from one architecture is only an assumption on another."""
     ours = catalog.units_of(gpu)[0].architecture
     try:
-        theirs = catalog.architecture(plan.gpu).name
+        theirs = catalog.architecture(plan.gpu)
     except BadValue:  # it does not say, or is from a device that has no model here
         return plan
-    return plan if ours == theirs else labelled(plan, evidence="assumed")
+    return plan if ours in (theirs.name, *theirs.aliases) else labelled(plan, evidence="assumed")
 
 
 def library_plan(call: Call, gpu: Gpu) -> Plan:

@@ -156,7 +156,9 @@ def _widths(bench: Bench) -> Iterator[Finding]:
     )
     if example:
         reach = f"a term {bits} bits below the largest outlives its cancellation"
-        yield Finding("accumulator width", f"{reach}, and {'no smaller one' if lost else 'no wider gap was tried'}", example)
+        yield Finding(
+            "accumulator width", f"{reach}, and {'no smaller one' if lost else 'no wider gap was tried'}", example
+        )
     bits, example, lost = _sweep(added, min(52, bench.formats.accumulator.fraction_bits + 1))
     lost = lost or bits == 52
     if example:
@@ -214,7 +216,9 @@ def _nans(bench: Bench) -> Iterator[Finding]:
     if found := {name: number(seen.d.view(total.word).item(), total) for name, seen in trials.items() if seen}:
         each = ", ".join(f"{name} gives {word}" for name, word in found.items())
         alike = f"{', '.join(found)}: each gives {next(iter(found.values()))}"
-        yield Finding("NaN words", alike if len({*found.values()}) == 1 < len(found) else each, trials[next(iter(found))])
+        yield Finding(
+            "NaN words", alike if len({*found.values()}) == 1 < len(found) else each, trials[next(iter(found))]
+        )
 
 
 def _zeros(bench: Bench) -> Iterator[Finding]:

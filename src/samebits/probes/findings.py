@@ -66,7 +66,9 @@ def of_unit(unit: Unit, search: Search, device: Device) -> Iterator[Finding]:
             text = f"{now} in a tree, which is then added to the running sum"
         if len(set(ends)) > 1:
             low, high = (_shown(unit, name, end) for end in ends)
-            text = f"{low} or more" if high == "no limit" else f"at most {high}" if low == "-300" else f"{low} to {high}"
+            text = (
+                f"{low} or more" if high == "no limit" else f"at most {high}" if low == "-300" else f"{low} to {high}"
+            )
             text += ": no input shows which"
         if example or name == "block":
             yield Finding(feature, text, example)

@@ -146,7 +146,10 @@ class Source:
         a[rows, :, second[rows]] = -a[rows, :, first[rows]]
         b[rows, second[rows]] = b[rows, first[rows]]
         one_sign = rng.random(count) < 0.15
-        a[one_sign], b[one_sign] = np.abs(a[one_sign]) * rng.choice([-1, 1], (one_sign.sum(), 1, 1)), np.abs(b[one_sign])
+        a[one_sign], b[one_sign] = (
+            np.abs(a[one_sign]) * rng.choice([-1, 1], (one_sign.sum(), 1, 1)),
+            np.abs(b[one_sign]),
+        )
         a, b = words(a, fa) * active[:, None, :], words(b, fb) * active[:, :, None]
         if not self.takes_c:
             return a, b, np.zeros(shape, total.word)
@@ -186,7 +189,9 @@ class Source:
         near = rng.choice(edges, count) + rng.choice([-3, -2, -1, -1, 0, 0, 0, 0, 1, 2], count)
         below = rng.choice([*aim.exponents, total.min_exponent], count) - rng.integers(0, 50, count)
         anywhere = rng.integers(max(low, least - 30), min(high + 30, most + 3), count)
-        top = np.choose(rng.choice([0, 0, 0, 1, 1, 1, 2, 3], count), [rng.integers(-2, 6, count), near, below, anywhere])
+        top = np.choose(
+            rng.choice([0, 0, 0, 1, 1, 1, 2, 3], count), [rng.integers(-2, 6, count), near, below, anywhere]
+        )
         top = np.maximum(top, low + np.where(active, drops, -1000).max(1))
         return np.minimum(top, high + np.where(active, drops, 1000).min(1))[:, None]
 

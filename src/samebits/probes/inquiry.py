@@ -37,7 +37,7 @@ def probe_device(device: Device, seed: int = 0) -> Probe:
             reason = "The same call gave different bits in two runs, so there is nothing to model."
             found, inquiry.found = Probe("", "not repeatable", reason, counterexample=example), {}
     shown = tuple(inquiry.found[name] for name in findings.ORDER if name in inquiry.found)
-    return dataclasses.replace(found, device=f"{device.name}, {device.label}", findings=shown, caveat=device.caveat)
+    return dataclasses.replace(found, device=device.name, form=device.label, findings=shown, caveat=device.caveat)
 
 
 def failure(name: str, error: DeviceError) -> Probe:

@@ -115,6 +115,7 @@ class Probe:
         closest: Where no unit is verified, the one that came nearest. It is known to be wrong.
         same_as: The shipped units that compute as `unit` does.
         caveat: What else a reader must know about the device.
+        form: The instruction and its formats.
     """
 
     device: str
@@ -127,12 +128,13 @@ class Probe:
     confirmed: int = 0
     same_as: tuple[str, ...] = ()
     caveat: str = ""
+    form: str = ""
 
     def __repr__(self) -> str:
         return f"<Probe of {self.device}: {self.verdict}>"
 
     def __str__(self) -> str:
-        lines = [_filled(f"{self.device}: {self.verdict}. {self.reason}")]
+        lines = [_filled(f"{', '.join(filter(None, (self.device, self.form)))}: {self.verdict}. {self.reason}")]
         lines += [_filled(f"Note: {self.caveat}.")] if self.caveat else []
         lines += [f"Counterexample: {self.counterexample}"] if self.counterexample else []
         lines += [_filled(f"It computes as these shipped units do: {', '.join(self.same_as)}.")] if self.same_as else []

@@ -70,7 +70,10 @@ class Search:
         """Fits with one field held elsewhere while the others adapt to it."""
         plain = dict(space.plainest(unit))
         for name in space.fields(unit):
-            far = [plain.get(name, 24), *self.rng.choice(np.array(space.choices(unit, name, self.nans) or [0], object), 1)]
+            far = [
+                plain.get(name, 24),
+                *self.rng.choice(np.array(space.choices(unit, name, self.nans) or [0], object), 1),
+            ]
             for new in far if name in (*space.RANGES, "order") else space.choices(unit, name, self.nans):
                 if (other := space.changed(unit, name, new)) and other != unit:
                     other = self._descend(other, name, 2 * self.score(unit) + 8)

@@ -24,5 +24,7 @@ def alike(first: Unit, second: Unit, takes_c: bool = True, effort: int = 1) -> b
     k = math.lcm(first.k, second.k) * (1 if takes_c else 2)
     source, aim = Source(formats_of(first), takes_c, np.random.default_rng(1)), aim_at([first, second])
     counts = (64, *[min(1 << 15, _PRODUCTS // k + 64)] * effort)
-    trials = (make() for make in (*(functools.partial(source.dots, n, k, aim) for n in counts), lambda: source.corners(k)))
+    trials = (
+        make() for make in (*(functools.partial(source.dots, n, k, aim) for n in counts), lambda: source.corners(k))
+    )
     return first == second or all((predict(first, dots) == predict(second, dots)).all() for dots in trials)

@@ -2,8 +2,13 @@
 
 import contextlib
 import functools
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,17 +33,22 @@ class Device:
             _call("cuInit", 0)
             handle = _call("cuDeviceGet", index)
         except (RuntimeError, OSError) as error:
-            reason = str(error).partition("\n")[0][:80]
-            raise Unavailable(
-                f"the cuda engine found no GPU; install NVIDIA's driver, or use engine='cpu' ({reason})"
-            ) from None
-        parts = (getattr(names, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        self.architecture = "sm_" + "".join(str(_call("cuDeviceGetAttribute", part, handle)) for part in parts)
+            reason = str(error) if " gave CUDA_" in str(error) else "NVIDIA's driver is not installed"
+            raise Unavailable(f"CUDA found no GPU: {reason}") from None
+        major, minor, self.multiprocessors = (
+            _call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        texts = (_call(name, 128, handle) for name in ("cuDeviceGetName", "cuDeviceGetPCIBusId"))
+        self.name, self.bus = (text.partition(b"\0")[0].decode(errors="replace") for text in texts)
+        self.index, self.architecture = index, f"sm_{major}{minor}"
+        self.driver = "{}.{}".format(*divmod(_call("cuDriverGetVersion") // 10, 100))
         self.context = _call("cuDevicePrimaryCtxRetain", handle)
-        self.modules: dict[str, Any] = {}
+        self.codes: dict[str, bytes] = {}
+        self.modules: dict[bytes, Any] = {}
 
 
-_device = functools.cache(Device)
+device = functools.cache(Device)
 
 
 class Queue:
@@ -71,21 +81,55 @@ class Queue:
     def launch(
         self, source: str, headers: Mapping[str, str], kernel: str, blocks: int, threads: int, argument: Sequence[int]
     ) -> None:
+        """`start`, for source that is compiled when it is first seen."""
+        if source not in (codes := self._device.codes):
+            codes[source] = nvrtc.cubin(source, headers, self._device.architecture)
+        self.start(codes[source], kernel, blocks, threads, argument)
+
+    def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> None:
         """Runs a kernel whose one parameter is a struct of 64-bit integers."""
-        modules = self._device.modules
-        if source not in modules:
-            modules[source] = _call("cuModuleLoadData", nvrtc.cubin(source, headers, self._device.architecture))
-        function = _call("cuModuleGetFunction", modules[source], kernel.encode())
+        if code not in (modules := self._device.modules):
+            modules[code] = _call("cuModuleLoadData", code)
+        function = _call("cuModuleGetFunction", modules[code], kernel.encode())
         struct = np.array(argument, np.int64)
         pointers = np.array([struct.ctypes.data], np.uint64)
         _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self._stream, pointers.ctypes.data, 0)
 
+    def timed(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> float:
+        """`start`, and the seconds that the kernel ran."""
+        before, after = events = [_call("cuEventCreate", 0) for _ in range(2)]
+        for event in events:
+            self._cleanup.callback(_call, "cuEventDestroy", event)
+        _call("cuEventRecord", before, self._stream)
+        self.start(code, kernel, blocks, threads, argument)
+        _call("cuEventRecord", after, self._stream)
+        _call("cuEventSynchronize", after)
+        return float(_call("cuEventElapsedTime", before, after)) / 1000
+
 
 @contextlib.contextmanager
-def queue(torch_device: Any = None) -> Iterator[Queue]:
-    """On a torch device's current stream, or with None on the first GPU's default stream."""
-    device = _device(torch_device.index if torch_device else 0)
+def queue(torch_device: Any = None, index: int = 0) -> Iterator[Queue]:
+    """On a torch device's current stream, or with None on the default stream of the GPU with this index."""
+    gpu = device(torch_device.index if torch_device else index)
     with contextlib.ExitStack() as cleanup:
-        _call("cuCtxPushCurrent", device.context)
+        _call("cuCtxPushCurrent", gpu.context)
         cleanup.callback(_call, "cuCtxPopCurrent")
-        yield Queue(device, torch_device, cleanup)
+        yield Queue(gpu, torch_device, cleanup)
+
+
+@functools.cache
+def disassembler() -> str | None:
+    """The toolkit's nvdisasm, or that of NVIDIA's wheel."""
+    wheels = (path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin"))
+    folders = [*map(str, wheels), os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    return shutil.which("nvdisasm", path=os.pathsep.join(folders))
+
+
+def disassembled(code: bytes) -> str | None:
+    """None with no disassembler, or with one that is older than the code."""
+    if not (program := disassembler()):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(code)
+        done = subprocess.run([program, "--print-code", path], capture_output=True, text=True, check=False)
+    return None if done.returncode else done.stdout

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.atomic import replacing
-from samebits.errors import BadFile, Unavailable, optional
+from samebits.errors import BadFile, Refused, Unavailable, optional
 
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
@@ -45,9 +45,7 @@ def version() -> tuple[int, ...]:
     try:
         return tuple(bindings("nvrtc").nvrtcVersion()[1:])
     except (RuntimeError, OSError):
-        raise Unavailable(
-            'the cuda engine cannot load NVRTC; install the cuda extra, as in pip install ".[cuda]"'
-        ) from None
+        raise Unavailable('NVRTC cannot be loaded; install the cuda extra, as in pip install ".[cuda]"') from None
 
 
 def _compile(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
@@ -62,7 +60,7 @@ def _compile(source: str, headers: Mapping[str, str], architecture: str) -> byte
         if status:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f"NVRTC failed:\n{log.decode(errors='replace')}")
+            raise Refused(log.decode(errors="replace").strip("\0\n"))
         code = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, code)
         return code

@@ -87,11 +87,15 @@ def choose(
     if total != FP32 or any(u.accumulator == FP32 for u in units):
         units = keep(total, lambda u: u.accumulator, f"{total} accumulator for {inputs}")
     if instruction is not None:
-        name = str(instruction).lower()
-        units = keep(_INSTRUCTION_NAMES.get(name, name), lambda u: u.instruction, f"{name} instruction for {inputs}")
+        name = instruction_named(instruction)
+        units = keep(name, lambda u: u.instruction, f"{name} instruction for {inputs}")
     if k is not None:
         units = keep(k, lambda u: u.k, f"{instruction or 'instruction'} with k={k!r} for {inputs}")
     return max((u for u in units if u.instruction == units[0].instruction), key=lambda u: u.k)
+
+
+def instruction_named(name: object) -> str:
+    return _INSTRUCTION_NAMES.get(str(name).lower(), str(name).lower())
 
 
 def inputs_name(a: Format, b: Format) -> str:

@@ -15,6 +15,17 @@ ROUNDING_WORDS: dict[Cut, str] = {
 _RAW = "Each product is exact and is not normalised: its exponent is the sum of its operands' exponents."
 
 
+def summary(unit: Unit) -> str:
+    """The main facts in a line."""
+    rule = unit.sum
+    parts = [f"widened to {unit.adder_formats[0]}, c last"] if isinstance(unit.arithmetic, Widened) else []
+    parts.append("FMA chain" if rule == FusedSum(1) else f"{rule.kind.replace('_', ' ')} of {rule.block}")
+    parts += ["interleaved"] * bool(unit.order)
+    parts += [f"{bits} bits"] if (bits := getattr(rule, "alignment_bits", None)) is not None else []
+    narrowed = f" to {unit.result_bits}" * (unit.result_bits < unit.accumulator.fraction_bits)
+    return ", ".join([*parts, rule.rounding.replace("_", " ") + narrowed])
+
+
 def steps(unit: Unit) -> list[str]:
     """What one instruction does, in order."""
     blocks, late = unit.k // unit.sum.block, isinstance(unit.arithmetic, Widened)

@@ -104,9 +104,15 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise BadValue(f"it is not valid TOML: {error}") from None
 
 
-def write_units(path: str | os.PathLike[str], units: Iterable[Unit]) -> None:
+def check_destination(path: str | os.PathLike[str]) -> None:
     if Path(path).suffix.lower() != ".toml":
         raise BadFile(f"cannot write {path}: a unit file's name ends in .toml")
+    if not os.path.isdir(folder := Path(path).parent):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise BadFile(f"cannot write {path}: there is no folder {folder}")
+
+
+def write_units(path: str | os.PathLike[str], units: Iterable[Unit]) -> None:
+    check_destination(path)
     lines = [f"version = {VERSION}", *(line for u in units for line in _toml("[[units]]", "units", as_table(u)))]
     with replacing(Path(path)) as stream:
         stream.write("".join(f"{line}\n" for line in lines).encode())

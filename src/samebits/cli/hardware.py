@@ -1,0 +1,127 @@
+"""The commands that say what a machine has: `layout` and `doctor`."""
+
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Annotated, Any
+
+from typer import Option
+
+from samebits.cli import options
+from samebits.cli.output import counted, print_json, print_lines, print_table
+from samebits.cli.selection import Selection, worker_count
+from samebits.errors import BadValue, listed
+from samebits.units.layout import Fragment
+
+
+def layout(
+    instruction: Annotated[
+        str | None, Option(help="mma, wgmma, wmma, mfma or simdgroup_matrix. By default mma, or the device's first.")
+    ] = None,
+    dtype: Annotated[str, Option(help="The operands' format.")] = "fp16",
+    b_dtype: options.OnlyBDtype = None,
+    accumulator: options.OnlyAccumulator = None,
+    shape: Annotated[str | None, Option(help="Such as m16n8k16. By default, the first with the longest K.")] = None,
+    device: Annotated[
+        str | None, Option(help="Find it by experiment on this GPU: auto, cuda, hip or metal. By default, look it up.")
+    ] = None,
+    draw: Annotated[bool, Option(help="Draw each matrix, with lane:element in its cells.")] = True,
+    as_json: options.Json = False,
+) -> int:
+    """Show which lane and register holds each element of A, B and D. Exits with 1 if a GPU differs from its manual."""
+    from samebits.devices import forms, machines
+    from samebits.probes.card import tried
+
+    only = Selection.of(instruction or (None if device else "mma"), dtype, b_dtype, accumulator, None)
+    if device:
+        found = only.forms(machines.machine(device).name, machines.machine(device).forms())
+    else:
+        found = only.forms("the table of known layouts", list(filter(forms.known_layout, forms.forms())))
+    if not (chosen := [form for form in found if form.shape == (shape or form.shape).lower()]):
+        raise BadValue(f"there is no shape {shape!r:.40} for that; choose {listed(form.shape for form in found)}")
+    if device:
+        outcomes = (tried(device, form) for form in chosen)
+        outcome = next((each for each in outcomes if each.layout), None) or tried(device, chosen[0])
+        if not outcome.layout:
+            raise BadValue(f"{outcome.form.name} {outcome.problem}")
+        machine = machines.machine(device)
+        origin = "; ".join(filter(None, (f"found on {machine.name}: {outcome.layout_verdict}", machine.caveat)))
+        form, shown = outcome.form, outcome.layout
+    else:
+        form = chosen[0]
+        shown, source = forms.known_layout(form)  # type: ignore[misc]
+        origin = f"from {source}"
+    if as_json:
+        print_json({"form": form.name, "origin": origin} | {x: _data(each) for x, each in shown._asdict().items()})
+    else:
+        print_lines(f"{form.name}, {origin}")
+        for operand, fragment in zip(("A", "B", "C and D"), shown, strict=True):
+            _print_fragment(operand, fragment, draw)
+    return int("DIFFERS" in origin)
+
+
+def _data(fragment: Fragment) -> dict[str, Any]:
+    places = {name: fragment.places[name].tolist() for name in fragment.formulas()}
+    return {"per_register": fragment.per_register, "formulas": fragment.formulas(), "places": places}
+
+
+def _print_fragment(operand: str, fragment: Fragment, draw: bool) -> None:
+    lanes, count = fragment.places["product"].shape
+    register = "e" + f" // {fragment.per_register}" * (fragment.per_register > 1)
+    held = f"each of {lanes} lanes has elements e = 0 to {count - 1}, in register {register}"
+    print(f"\n{operand}: {held if lanes > 1 else 'in shared memory, where e counts elements'}")
+    for name, formula in fragment.formulas().items():
+        print(f"  {name} = {formula or 'no sum of bit fields'}")
+    if draw:
+        cells, (_, down, across) = fragment.drawing(), fragment.places
+        print()
+        print_table((f"{down}\\{across}", *map(str, range(len(cells[0])))), ((i, *row) for i, row in enumerate(cells)))
+
+
+def doctor(
+    forms: Annotated[
+        bool, Option("--forms", help="Also list the instructions that compile and run on the GPU.")
+    ] = False,
+    target: Annotated[
+        list[str] | None, Option(help="Also list those that compile for sm_89, gfx942 and the like, with no GPU.")
+    ] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> int:
+    """Say what this machine has for samebits: engines, compilers and GPUs. Exits with 1 if something is faulty."""
+    from samebits.devices import machines
+    from samebits.probes.card import tried
+    from samebits.probes.doctor import examine, forms_for, machine_code
+
+    lines = list(examine())
+    table: dict[str, dict[str, tuple[str, list[str] | None]]] = {}
+    for name in options.items(target, "--target") if target else ():
+        if not re.fullmatch(r"sm_\d{2,3}a?|gfx[0-9a-f]{3,4}", name):
+            raise BadValue(f"--target takes names such as sm_89 or gfx942, not {name[:40]!r}")
+        some = forms_for(name)
+        with ThreadPoolExecutor(worker_count(None, len(some))) as threads:
+            results = counted(name, threads.map(partial(machine_code, name), some), len(some))
+            table[name] = {form.name: result for form, result in zip(some, results, strict=True)}
+    if forms:
+        machine = machines.machine(device)
+        some = machine.forms()
+        with machines.workers(worker_count(None, len(some))) as pool:
+            outcomes = counted(machine.name, pool.map(partial(tried, device), some), len(some))
+            table[machine.name] = {each.form.name: (each.problem, each.opcodes) for each in outcomes}
+    if as_json:
+        by_form = {at: {f: {"problem": p, "opcodes": o} for f, (p, o) in rows.items()} for at, rows in table.items()}
+        print_json({"parts": [line._asdict() for line in lines], "forms": by_form})
+    else:
+        print_table(("part", "state", "detail"), lines)
+        for at, rows in table.items():
+            print()
+            works = "compiles" if at in (options.items(target, "") if target else ()) else "runs"
+            print_table(
+                ("form", at), ((name, problem or _working(works, code)) for name, (problem, code) in rows.items())
+            )
+    return int(any(line.state == "FAULT" for line in lines))
+
+
+def _working(word: str, opcodes: list[str] | None) -> str:
+    return word + ": " * bool(opcodes) + ", ".join(f"{count} {name}" for name, count in Counter(opcodes or ()).items())

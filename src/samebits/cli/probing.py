@@ -1,0 +1,216 @@
+"""The commands that question a device: `probe` and `validate`."""
+
+import dataclasses
+import importlib
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import samebits as sb
+from samebits.cli import options
+from samebits.cli.output import counted, print_json, print_lines, print_table, printable, progress
+from samebits.cli.selection import Selection, worker_count
+from samebits.errors import BadFile, BadValue
+from samebits.formats.format import as_format
+from samebits.units import describe
+from samebits.units.catalog import units_of
+from samebits.units.storage import as_table, check_destination, write_units
+
+if TYPE_CHECKING:
+    from samebits.probes.card import Outcome
+    from samebits.probes.result import Probe
+    from samebits.probes.validation import Check
+
+Seed = Annotated[int, Option(min=0, help="For the inputs.")]
+
+
+def probe(
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the verified units as a .toml file.")] = None,
+    device: options.Device = "auto",
+    simulate: Annotated[str | None, Option(metavar="GPU", help="Probe the emulator of this GPU instead.")] = None,
+    function: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="Probe a Python callable instead, such as numpy:matmul.")
+    ] = None,
+    instruction: options.OnlyInstruction = None,
+    dtype: options.OnlyDtype = None,
+    b_dtype: options.OnlyBDtype = None,
+    accumulator: options.OnlyAccumulator = None,
+    k: options.OnlyK = None,
+    findings: Annotated[bool, Option("--findings", help="Print every finding, as for a single form.")] = False,
+    rates: Annotated[bool, Option(help="Measure rates and power, for which the GPU should be idle.")] = True,
+    seed: Seed = 0,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> int:
+    """Find out by experiment what this machine's GPU computes. Exits with 1 if no unit is verified."""
+    from samebits.devices import machines
+    from samebits.probes import card
+
+    if sum(map(bool, (device != "auto", simulate, function))) > 1:
+        raise BadValue("choose one of --device, --simulate and --function")
+    if output:
+        check_destination(output)
+        if simulate and os.path.exists(simulate) and output.exists() and output.samefile(simulate):  # noqa: PTH110
+            raise BadFile(f"cannot write {output}: it is one of the inputs")
+    only, outcomes = Selection.of(instruction, dtype, b_dtype, accumulator, k), []
+    about: dict[str, Any] = {}
+    if function:
+        if not dtype:
+            raise BadValue("--function needs --dtype")
+        with progress(f"probing {function}"):
+            fn = _imported(function)
+            probes = [sb.probe(fn, dtype, b_dtype=b_dtype, accumulator=accumulator or "fp32", k=k, seed=seed)]
+    elif simulate:
+        units = only.units(simulate, [unit for unit in units_of(simulate) if not unit.a.scale])
+        probes = [sb.probe(unit, seed=seed) for unit in counted("probing", units, len(units))]
+    else:
+        machine = machines.machine(device)
+        forms = only.forms(machine.name, machine.forms())
+        with machines.workers(worker_count(workers, len(forms))) as pool:
+            outcomes = list(counted("probing", card.probe_forms(device, forms, seed, pool), len(forms)))
+        timed = [each.form for each in outcomes if rates and not each.problem]
+        outcomes = card.with_datapaths(device, outcomes, counted("timing", timed, len(timed)))
+        probes = [each.probe for each in outcomes if each.probe]
+        about = {"device": machine.name, "architecture": machine.architecture, "versions": machine.versions}
+        about |= {"caveat": machine.caveat, "forms": list(map(_outcome_data, outcomes))}
+    if (found := card.units(probes)) and output:
+        write_units(output, found)
+    if as_json:
+        print_json(about or {"probes": [each.as_data() for each in probes]})
+    else:
+        _print_probes(about, outcomes, probes, findings or len(probes) == 1)
+        if output:
+            print("\n" + printable(f"{output}: {len(found) or 'not written, as there are no'} verified units"))
+    return int(not found)
+
+
+def _imported(spec: str) -> Any:
+    module, _, name = spec.partition(":")
+    if not (module and name):
+        raise BadValue(f"--function takes MODULE:NAME, such as numpy:matmul, not {spec[:40]!r}")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found: Any = importlib.import_module(module.removesuffix(".py"))
+        for part in name.split("."):
+            found = getattr(found, part)
+    except Exception as error:
+        raise BadValue(f"cannot load {spec[:80]}: {type(error).__name__}: {error}") from None
+    return found
+
+
+def _outcome_data(outcome: "Outcome") -> dict[str, Any]:
+    if not (outcome.probe and outcome.layout and outcome.datapath):
+        return {"form": outcome.form.name, "problem": outcome.problem}
+    layout = {operand: fragment.formulas() for operand, fragment in outcome.layout._asdict().items()}
+    parts = {"layout": layout | {"verdict": outcome.layout_verdict}, "datapath": dataclasses.asdict(outcome.datapath)}
+    return {"form": outcome.form.name, "problem": "", "probe": outcome.probe.as_data(), **parts}
+
+
+def _print_probes(about: dict[str, Any], outcomes: Sequence["Outcome"], probes: Sequence["Probe"], every: bool) -> None:
+    if about:
+        versions = ", ".join(f"{part} {version}" for part, version in about["versions"].items())
+        print_lines(f"{about['device']} ({about['architecture']}), {versions}\n")
+    for each in probes if every else ():
+        print_lines(f"{each}" + "\n" * (bool(outcomes) or each is not probes[-1]))
+    if len(probes) > 1:
+        rows = ((p.form, p.verdict, describe.summary(p.unit) if p.unit else "", _shipped(p.same_as)) for p in probes)
+        print_table(("form", "verdict", "arithmetic", "same as"), rows)
+        for each in (each for each in probes if not each.unit and not every):
+            print_lines(f"\n{each.form}: {each.reason}" + f"\n  {each.counterexample}" * bool(each.counterexample))
+        print_lines("".join(f"\nNote: {caveat}." for caveat in {each.caveat for each in probes} if caveat))
+    if running := [(each, path) for each in outcomes if (path := each.datapath)]:
+        header = ("form", "datapath", "TFLOP/s", "x fp16", "x ALU", "overlap", "watts", "machine code", "layout")
+        print_table(header, ((x.form.name, path.verdict, *_figures(path), x.layout_verdict) for x, path in running))
+    for problem, count in Counter(each.problem for each in outcomes if each.problem).items():
+        first = next(each.form.name for each in outcomes if each.problem == problem)
+        print_lines(f"\n{first}{f' and {count - 1} more' * (count > 1)}: {problem}")
+
+
+def _figures(path: Any) -> list[str]:
+    numbers = ((path.rate, 0), (path.of_fp16, 2), (path.of_alu, 2), (path.overlap, 2), (path.watts, 0))
+    code = ", ".join(f"{count} {name}" for name, count in (path.opcodes or {}).items())
+    return [*("" if x is None else f"{x:.{places}f}" for x, places in numbers), code]
+
+
+def _shipped(names: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(name.split()[0] for name in names))
+
+
+def validate(
+    gpu: options.Gpu,
+    recordings: Annotated[
+        list[Path] | None,
+        Argument(help=".npz files, the MATLAB toolbox's text files, or folders of those. With none, the live GPU."),
+    ] = None,
+    samples: Annotated[str, Option(metavar="COUNT", help="Hard dot products for each unit, on the live GPU.")] = "1e6",
+    device: options.Device = "auto",
+    instruction: options.OnlyInstruction = None,
+    dtype: options.OnlyDtype = None,
+    b_dtype: options.OnlyBDtype = None,
+    accumulator: options.OnlyAccumulator = None,
+    k: options.OnlyK = None,
+    seed: Seed = 0,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> int:
+    """Hold a GPU's units against this machine's GPU, or against recordings. Exits with 1 if any bit differs."""
+    from samebits.devices import machines
+    from samebits.probes import validation
+    from samebits.recordings.sets import read_sets
+
+    units, count = Selection.of(instruction, dtype, b_dtype, accumulator, k).units(gpu, units_of(gpu)), _count(samples)
+    if recordings:
+        formats = [as_format(name) if name else None for name in (dtype, accumulator)]
+        sets = (each for path in recordings for each in read_sets(path, *formats))
+        with progress("reading"):
+            checks, caveat = [validation.against_recording(units, each) for each in sets], ""
+    else:
+        caveat = machines.machine(device).caveat
+        with machines.workers(worker_count(workers, len(units) * count >> 21)) as pool:
+            checks = list(counted("checking", validation.against_gpu(units, device, count, seed, pool), len(units)))
+    if not any(check.tally for check in checks):
+        raise BadValue(f"nothing could be checked against {gpu}: {checks[0].remark}")
+    if as_json:
+        print_json({"checks": list(map(_check_data, checks)), "caveat": caveat})
+    else:
+        _print_checks(checks, caveat)
+    return int(any(check.tally and check.tally.mismatches for check in checks))
+
+
+def _count(text: str) -> int:
+    try:
+        count = float(text.replace(",", ""))
+    except ValueError:
+        count = math.nan
+    if not (1 <= count <= 1e11 and count.is_integer()):
+        raise BadValue(f"--samples must be a whole number from 1 to 1e11, not {text[:40]!r}")
+    return int(count)
+
+
+def _check_data(check: "Check") -> dict[str, Any]:
+    tally = check.tally._asdict() if check.tally else {}
+    tally |= {"example": check.tally.example.as_data()} if check.tally and check.tally.example else {}
+    return {"unit": check.unit and as_table(check.unit), "against": check.against, "remark": check.remark, **tally}
+
+
+def _print_checks(checks: Sequence["Check"], caveat: str) -> None:
+    made = [(check, check.unit, check.tally) for check in checks if check.unit and check.tally]
+    rows = []
+    for check, unit, tally in made:
+        nans = f"{tally.other_nans:,} more differ in which NaN, which the unit does not know" * bool(tally.other_nans)
+        remark = "; ".join(filter(None, (check.remark, nans)))
+        rows.append((unit.name, unit.evidence, check.against, f"{tally.samples:,}", f"{tally.mismatches:,}", remark))
+    print_table(("unit", "evidence", "against", "results", "mismatches", ""), rows)
+    for _, unit, tally in made:
+        if tally.example:
+            print_lines(f"\n{unit.name}:\n  {tally.example}")
+    for remark, count in Counter(check.remark for check in checks if not check.tally).items():
+        print_lines(f"\n{count} not checked: {remark}")
+    if caveat:
+        print_lines(f"\nNote: {caveat}.")

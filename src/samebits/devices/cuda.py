@@ -1,0 +1,92 @@
+"""An NVIDIA GPU's instructions."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from samebits.devices import ptx
+from samebits.devices.forms import Form
+from samebits.devices.kernels import CompiledMachine, Launcher, kernel_lines
+from samebits.errors import Unavailable, optional
+from samebits.formats.arrays import Array
+from samebits.formats.format import E2M1
+from samebits.runtime import cuda, nvrtc
+from samebits.units.layout import AXES, Fragment, Layout
+
+_ARITHMETIC = re.compile(r"\b([A-Z]+MMA|F2FP?|[FDH](?:ADD|MUL|FMA)2?|PRMT)((?:\.\w+)*) (?![^;]*-RZ, RZ, [-\d])")
+_LOOPED_N = 128
+
+
+def target(architecture: str) -> str:
+    """From Hopper on, a chip's own instructions need its own target."""
+    return f"{architecture}a" if re.fullmatch(r"sm_(90|\d{3})", architecture) else architecture
+
+
+@functools.cache
+def compiled(form: Form, architecture: str) -> bytes:
+    return nvrtc.cubin(ptx.source(form), {}, target(architecture))
+
+
+def opcodes(form: Form, architecture: str) -> list[str] | None:
+    listing = cuda.disassembled(compiled(form, architecture))
+    once = listing and kernel_lines(listing, r"\n\.text\.once:", r"\n\s*\.section")
+    return None if once is None else ["".join(parts) for parts in _ARITHMETIC.findall(once)]
+
+
+class Cuda(CompiledMachine):
+    back_end = "cuda"
+
+    def __init__(self, index: int = 0) -> None:
+        self._gpu = gpu = cuda.device(index)
+        self.name, self.architecture, self.multiprocessors = gpu.name, gpu.architecture, gpu.multiprocessors
+        self.versions = {"CUDA driver": gpu.driver, "NVRTC": ".".join(map(str, nvrtc.version()))}
+
+    def code(self, form: Form) -> bytes:
+        return compiled(form, self.architecture)
+
+    def launcher(self) -> contextlib.AbstractContextManager[Launcher]:
+        return cuda.queue(index=self._gpu.index)
+
+    def issue(self, form: Form, a: Array, b: Array, c: Array) -> Array:
+        """In its byte, a 4-bit value lies in bits 5 to 2."""
+        a, b = (x << 2 if format == E2M1 else x for x, format in zip((a, b), form.formats, strict=False))
+        return super().issue(form, a, b, c)
+
+    def loaded_layout(self, form: Form) -> Layout | None:
+        return Layout(*(self._loaded(form, operand) for operand in AXES)) if form.instruction == "wmma" else None
+
+    def _loaded(self, form: Form, operand: str) -> Fragment:
+        format, sizes = form.formats["abd".index(operand)], {"row": form.m, "column": form.n, "k": form.k}
+        rows, columns = (sizes[axis] for axis in AXES[operand])
+        numbered = np.arange(rows * columns, dtype=format.word) << format.padding
+        held = self.launch(form, f"load_{operand}", 1, numbered, numbered, np.zeros(form.slots(operand), format.word))
+        found = np.divmod((held >> format.padding).astype(int), columns)
+        places = dict(zip(("product", *AXES[operand]), (0 * found[0], *found), strict=True))
+        return Fragment(places, form.per_register(operand))
+
+    def looped(self, form: Form) -> Form:
+        """A `wgmma` of 8 columns waits on its operands."""
+        return dataclasses.replace(form, n=_LOOPED_N) if form.instruction == "wgmma" else form
+
+    def opcodes(self, form: Form) -> list[str] | None:
+        return opcodes(form, self.architecture)
+
+    def joules(self) -> float | None:
+        try:
+            nvml = optional("pynvml", "cuda")
+        except Unavailable:
+            return None
+        try:
+            return float(nvml.nvmlDeviceGetTotalEnergyConsumption(_meter(nvml, self._gpu.bus))) / 1000
+        except nvml.NVMLError:
+            return None
+
+
+@functools.cache
+def _meter(nvml: Any, bus: str) -> Any:
+    nvml.nvmlInit()
+    return nvml.nvmlDeviceGetHandleByPciBusId(bus)

@@ -1,0 +1,74 @@
+"""An AMD GPU's MFMA instructions. They are compiled in every test run, and were never run on hardware."""
+
+import contextlib
+import functools
+import re
+
+from samebits.devices.forms import Form
+from samebits.devices.kernels import IN_REGISTERS, CompiledMachine, Launcher, kernel_lines, kernel_text
+from samebits.runtime import clang, hip
+
+_LANGUAGE = """\
+#define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 256)))
+#define THREAD __builtin_amdgcn_workitem_id_x()
+#define BLOCK __builtin_amdgcn_workgroup_id_x()
+#define FMA __builtin_fmaf
+#define UNIFORM __builtin_amdgcn_readfirstlane"""
+
+_ISSUE = """
+typedef {element} Operand{vector};
+typedef {total} Sums __attribute__((ext_vector_type({sums})));
+DEVICE void issue(const Word (&a)[A], const Word (&b)[B], Word (&d)[D]) {{
+  const Sums sums = {builtin}(__builtin_bit_cast(Operand, a), __builtin_bit_cast(Operand, b),
+      __builtin_bit_cast(Sums, d), 0, 0, 0);
+  __builtin_memcpy(d, &sums, sizeof sums);
+}}
+"""
+_IN_NAMES = {"fp16": "f16", "e4m3": "fp8", "e4m3fnuz": "fp8", "e5m2": "bf8", "e5m2fnuz": "bf8"}
+_ELEMENTS = {"fp16": "_Float16", "bf16": "__bf16", "tf32": "float", "fp32": "float", "fp64": "double"}
+
+
+def source(form: Form) -> str:
+    fa, fb, total = form.formats
+    suffix = form.suffix.format(a=_IN_NAMES.get(fa.name, fa.name), b=_IN_NAMES.get(fb.name, fb.name))
+    element, count = _ELEMENTS.get(fa.name, "long"), form.slots("a")[1]
+    element = "short" if element == "__bf16" and count < 8 else element  # the older builtins take bf16 as integers
+    issue = _ISSUE.format(
+        element=element,
+        vector=f" __attribute__((ext_vector_type({count})))" * (count > 1 and element != "long"),
+        total=_ELEMENTS[total.name],
+        sums=form.slots("d")[1],
+        builtin=f"__builtin_amdgcn_mfma_{total.name.replace('p', '')}_{form.m}x{form.n}x{form.k}{suffix}",
+    )
+    return kernel_text(form, _LANGUAGE, IN_REGISTERS + issue)
+
+
+@functools.cache
+def compiled(form: Form, architecture: str) -> clang.Compiled:
+    return clang.compiled(source(form), architecture)
+
+
+def opcodes(form: Form, architecture: str) -> list[str]:
+    once = kernel_lines(compiled(form, architecture).assembly, r"\nonce:", "s_endpgm")
+    return re.findall(r"\bv_(?:mfma|cvt|(?:pk_)?(?:add|mul|fmac?)_f)\w+", once)
+
+
+class Hip(CompiledMachine):
+    back_end = "hip"
+    caveat = "the HIP back end is compiled in tests, and was never run on hardware by its authors"
+
+    def __init__(self, index: int = 0) -> None:
+        self._gpu = gpu = hip.device(index)
+        self.name, self.architecture = gpu.name, gpu.architecture
+        self.multiprocessors = 2 * 304  # no portable call counts them, and this is twice the most that any has
+        self.versions = {"HIP runtime": gpu.runtime, "clang": clang.version()}
+
+    def code(self, form: Form) -> bytes:
+        return compiled(form, self.architecture).code
+
+    def launcher(self) -> contextlib.AbstractContextManager[Launcher]:
+        return hip.queue(self._gpu.index)
+
+    def opcodes(self, form: Form) -> list[str]:
+        return opcodes(form, self.architecture)

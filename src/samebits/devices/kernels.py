@@ -1,0 +1,123 @@
+"""What CUDA and HIP share: one text of kernels, and how they are launched."""
+
+import functools
+import re
+from abc import abstractmethod
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from samebits.devices.device import DeviceError, words
+from samebits.devices.forms import Form
+from samebits.devices.machine import Machine
+from samebits.formats.arrays import Array
+from samebits.formats.format import Format
+
+_FMAS = 128  # in a turn of the FMA loop
+_BLOCKS_EACH = 4  # for each multiprocessor
+
+
+class Launcher(Protocol):
+    def send(self, x: Array) -> int: ...
+    def download(self, host_address: int, address: int, size: int) -> None: ...
+    def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: list[int]) -> None: ...
+    def timed(self, code: bytes, kernel: str, blocks: int, threads: int, argument: list[int]) -> float: ...
+
+
+class Busy(NamedTuple):
+    """How a loop keeps the unit busy: `rows` fragments of A by `columns` of B, into `sums` rows of accumulators."""
+
+    rows: int
+    columns: int
+    sums: int
+    vary: bool
+
+
+def registers(form: Form, operand: str) -> int:
+    return form.slots(operand)[1] // form.per_register(operand)
+
+
+def busy(form: Form) -> Busy:
+    if form.instruction == "wgmma":
+        return Busy(4, 1, 1, False)
+    a, b, d = (registers(form, x) * max(1, form.formats.a.word.itemsize // 4) for x in "abd")
+    rows = 4 if 4 * (a + b) + 16 * d <= 128 else 2
+    return Busy(rows, 4, rows, form.instruction != "fma")
+
+
+def kernel_text(form: Form, language: str, instruction: str) -> str:
+    """`language` defines the macros of data/instruction.cuh, and `instruction` its functions."""
+    sizes = {"A": registers(form, "a"), "B": registers(form, "b"), "D": registers(form, "d"), "LANES": form.lanes}
+    sizes |= dict(zip(("ROWS", "COLUMNS", "SUMS", "VARY"), map(int, busy(form)), strict=True)) | {"FMAS": _FMAS}
+    sizes["B"] = 1 if form.slots("b")[0] == 1 else sizes["B"]
+    word = "unsigned long long" if form.formats.a.word.itemsize == 8 else "unsigned"
+    constants = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    return f"// {form.name}\n{language}\ntypedef {word} Word;\nconstexpr int {constants};\n{instruction}\n{_kernels()}"
+
+
+IN_REGISTERS = """
+DEVICE void stage(Word (&b)[B], const Word* all, long long tile) {
+  for (int i = 0; i < B; ++i) b[i] = all[(tile * LANES + THREAD % LANES) * B + i];
+}
+DEVICE void begin() {}
+DEVICE void end(Word (&)[D]) {}
+"""
+
+
+@functools.cache
+def _kernels() -> str:
+    return (Path(__file__).parent / "data" / "instruction.cuh").read_text("utf-8")
+
+
+def kernel_lines(assembly: str, start: str, end: str) -> str:
+    """The part of a listing between two patterns."""
+    found = re.search(f"{start}(.*?)(?:{end}|\\Z)", assembly, re.DOTALL)
+    return found[1] if found else ""
+
+
+class CompiledMachine(Machine):
+    multiprocessors: int
+
+    @abstractmethod
+    def code(self, form: Form) -> bytes: ...
+
+    @abstractmethod
+    def launcher(self) -> AbstractContextManager[Launcher]: ...
+
+    def looped(self, form: Form) -> Form:
+        """The form whose rate stands for this one's."""
+        return form
+
+    def issue(self, form: Form, a: Array, b: Array, c: Array) -> Array:
+        return self.launch(form, "once", len(c), a, b, np.array(c, order="C"))
+
+    def launch(self, form: Form, kernel: str, blocks: int, a: Array, b: Array, d: Array) -> Array:
+        """Fills d, and returns it."""
+        code = self.code(form)
+        try:
+            with self.launcher() as queue:
+                addresses = [queue.send(np.ascontiguousarray(x)) for x in (a, b, d)]
+                queue.start(code, kernel, blocks, form.lanes, [*addresses, 0, 0, 0])
+                queue.download(d.ctypes.data, addresses[2], d.nbytes)
+        except RuntimeError as error:
+            raise DeviceError(f"it does not run: {error}") from None
+        return d
+
+    def loop(self, form: Form, turns: int, fma_turns: int) -> tuple[float, int, int]:
+        form, blocks = self.looped(form), _BLOCKS_EACH * self.multiprocessors
+        fa, fb, _ = form.formats
+        signs = np.full(8, fa.sign_bit << fa.padding, fa.word).view(np.int64)[0]
+        with self.launcher() as queue:
+            arrays = _noise(fa), _noise(fb), np.zeros(blocks * 256, np.uint64)
+            argument = [*map(queue.send, arrays), turns, fma_turns, int(signs)]
+            seconds = queue.timed(self.code(form), "loop", blocks, 256, argument)
+        each = busy(form).rows * busy(form).columns * form.products * form.m * form.n * form.k
+        return seconds, blocks * (128 // form.lanes) * each * turns, blocks * 128 * _FMAS * fma_turns
+
+
+@functools.cache
+def _noise(format: Format) -> Array:
+    """More than any loop reads. Random operands cost more power than zeros, and so can run slower."""
+    return words(np.random.default_rng(0).standard_normal(1 << 15), format)

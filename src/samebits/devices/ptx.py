@@ -1,0 +1,88 @@
+"""CUDA source for one form of `mma.sync`, `wmma`, `wgmma` or `fma`, with no headers."""
+
+from samebits.devices.forms import Form
+from samebits.devices.kernels import IN_REGISTERS, kernel_text, registers
+from samebits.formats.format import FP16, FP64, Format
+
+_LANGUAGE = """\
+#define DEVICE __device__ __forceinline__
+#define KERNEL extern "C" __global__ __launch_bounds__(256)
+#define THREAD threadIdx.x
+#define BLOCK blockIdx.x
+#define FMA __fmaf_rn
+#define UNIFORM(x) __shfl_sync(~0u, x, 0)"""
+
+# The descriptor gives 128 bytes between the two core matrices along K, and 256 to the next 8 columns.
+_IN_SHARED_MEMORY = """
+__shared__ __align__(128) Word shared[{words}];
+DEVICE void stage(Word (&)[B], const Word* all, long long tile) {{
+  for (int i = THREAD; i < {words}; i += blockDim.x) shared[i] = all[tile * {words} + i];
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+}}
+DEVICE unsigned long long descriptor() {{
+  return (__cvta_generic_to_shared(shared) & 0x3ffff) >> 4 | 8ull << 16 | 16ull << 32;
+}}
+DEVICE void begin() {{ asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }}
+DEVICE void end(Word (&d)[D]) {{
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : {sums} :: "memory");
+}}
+"""
+
+
+def source(form: Form) -> str:
+    a, b, d = (_operands(form, x, "+" * (x == "d")) for x in "abd")
+    support = IN_REGISTERS
+    if form.instruction == "wgmma":
+        support = _IN_SHARED_MEMORY.format(words=registers(form, "b"), sums=", ".join(d))
+        b = ['"l"(descriptor())']
+    of_d, of_a, of_b = _numbered(len(d), len(a), len(b))
+    issue = (
+        "DEVICE void issue(const Word (&a)[A], const Word (&b)[B], Word (&d)[D]) {\n"
+        f'  asm volatile("{_instruction(form, of_a, of_b, of_d)};"\n'
+        f"    : {', '.join(d)}\n    : {', '.join(a + b)});\n}}\n"
+    )
+    return kernel_text(form, _LANGUAGE, support + issue) + (_loads(form) if form.instruction == "wmma" else "")
+
+
+def _instruction(form: Form, a: str, b: str, d: str) -> str:
+    ta, tb, td = map(_type, form.formats)
+    match form.instruction:
+        case "mma":
+            variant = f".{form.variant}" * bool(form.variant)
+            return f"mma.sync.aligned.{form.shape}.row.col{variant}.{td}.{ta}.{tb}.{td} {d}, {a}, {b}, {d}"
+        case "wmma":
+            types = f"{td}.{td}" if form.formats.a == FP16 else f"{td}.{ta}.{tb}.{td}"
+            return f"wmma.mma.sync.aligned.row.row.{form.shape}.{types} {d}, {a}, {b}, {d}"
+        case "wgmma":  # D, A and B are scaled by 1; only 16-bit formats can say that B is not transposed
+            flags = "1, 1, 1" + ", 0" * (form.formats.a.word.itemsize == 2)
+            return f"wgmma.mma_async.sync.aligned.{form.shape}.{td}.{ta}.{tb} {d}, {a}, {b[1:-1]}, {flags}"
+        case _:
+            return f"fma.rn.{td} {d[1:-1]}, {a[1:-1]}, {b[1:-1]}, {d[1:-1]}"
+
+
+def _loads(form: Form) -> str:
+    """A kernel for each operand, which loads it from a row-major matrix and stores its registers."""
+    kernels = []
+    for x, name, format in zip("abd", "abc", form.formats, strict=True):
+        outputs = _operands(form, x, "=")
+        load = f"wmma.load.{name}.sync.aligned.row.{form.shape}.{_type(format)} {_numbered(len(outputs))[0]}"
+        kernels.append(
+            f"KERNEL void load_{x}(Arguments x) {{\n  Word {x}[{x.upper()}];\n"
+            f'  asm volatile("{load}, [%{len(outputs)}];" : {", ".join(outputs)} : "l"(x.a) : "memory");\n'
+            f"  for (int i = 0; i < {x.upper()}; ++i) x.d[THREAD * {x.upper()} + i] = {x}[i];\n}}\n"
+        )
+    return "\n".join(kernels)
+
+
+def _operands(form: Form, operand: str, use: str) -> list[str]:
+    return [f'"{use}{"l" if form.formats.a == FP64 else "r"}"({operand}[{i}])' for i in range(registers(form, operand))]
+
+
+def _numbered(*counts: int) -> list[str]:
+    numbers = iter(range(sum(counts)))
+    return ["{" + ", ".join(f"%{next(numbers)}" for _ in range(count)) + "}" for count in counts]
+
+
+def _type(format: Format) -> str:
+    return format.name.replace("fp", "f")

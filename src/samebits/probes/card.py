@@ -1,0 +1,75 @@
+"""Probing every instruction of a GPU."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+from samebits.devices import machines
+from samebits.devices.device import DeviceError
+from samebits.devices.forms import Form, known_layout
+from samebits.errors import Refused
+from samebits.probes.datapath import Datapath, datapaths, timing
+from samebits.probes.inquiry import probe_device
+from samebits.probes.result import Probe
+from samebits.units.layout import Layout
+from samebits.units.unit import Unit
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one form. With a `problem`, the GPU does not have it, and nothing else is known."""
+
+    form: Form
+    problem: str = ""
+    layout: Layout | None = None
+    opcodes: list[str] | None = None
+    probe: Probe | None = None
+    datapath: Datapath | None = None
+
+    @property
+    def layout_verdict(self) -> str:
+        known = known_layout(self.form)
+        return f"{'as in' if known[0] == self.layout else 'DIFFERS from'} {known[1]}" if known else "not documented"
+
+
+def tried(device: str, form: Form) -> Outcome:
+    """Whether a form compiles and runs, and its layout if so."""
+    try:
+        layout = machines.instruction(device, form).layout
+    except Refused as error:
+        return Outcome(form, machines.refusal(error))
+    except DeviceError as error:
+        return Outcome(form, str(error))
+    return Outcome(form, "", layout, machines.machine(device).opcodes(form))
+
+
+def _probed(device: str, seed: int, form: Form) -> Outcome:
+    found = tried(device, form)
+    return (
+        found
+        if found.problem
+        else dataclasses.replace(found, probe=probe_device(machines.instruction(device, form), seed))
+    )
+
+
+def probe_forms(device: str, forms: Sequence[Form], seed: int, pool: Executor) -> Iterator[Outcome]:
+    return pool.map(partial(_probed, device, seed), forms)
+
+
+def with_datapaths(device: str, outcomes: Sequence[Outcome], to_time: Iterable[Form]) -> list[Outcome]:
+    """Nothing else may use the GPU meanwhile."""
+    timings = {form: timing(machines.machine(device), form) for form in to_time}
+    running = [each for each in outcomes if not each.problem]
+    units = {each.form: each.probe and each.probe.unit for each in running}
+    found = dict(datapaths(timings, {each.form: each.opcodes for each in running}, units))
+    return [dataclasses.replace(each, datapath=found.get(each.form)) for each in outcomes]
+
+
+def units(probes: Iterable[Probe | None]) -> list[Unit]:
+    """The verified ones. Forms that differ only in M and N share a unit."""
+    found = {}
+    for unit in (probe.unit for probe in probes if probe and probe.unit):
+        found.setdefault((unit.instruction, unit), unit)
+    return list(found.values())

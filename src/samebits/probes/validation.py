@@ -1,0 +1,117 @@
+"""Holding a unit against a live GPU, or against recordings."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.devices import machines
+from samebits.devices.device import Device, Dots, Tiles, same_or_nan
+from samebits.devices.forms import Form
+from samebits.devices.simulated import emulate, formats_of, predict
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.probes.card import tried
+from samebits.probes.inputs import Source, aim_at
+from samebits.probes.refine import smallest
+from samebits.probes.result import Example
+from samebits.recordings.sets import Recorded
+from samebits.units.catalog import architecture
+from samebits.units.unit import Unit
+
+_CHUNK = 1 << 20  # outputs
+
+
+class Tally(NamedTuple):
+    """Attributes:
+    mismatches: Results whose bits differ, less `other_nans`.
+    other_nans: Results that differ only in which NaN they are, for a unit that says that it does not know.
+    """
+
+    samples: int = 0
+    mismatches: int = 0
+    other_nans: int = 0
+    example: Example | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """One unit against one instruction or recording. With no `tally`, the `remark` says why there was no check."""
+
+    unit: Unit | None
+    against: str
+    tally: Tally | None
+    remark: str = ""
+
+
+def _tally(unit: Unit, tiles: Tiles, d: Array, device: Device | None = None) -> Tally:
+    ours = emulate(unit, *tiles)
+    differing = wrong = ours != d
+    if "which NaN" in unit.unknown:
+        wrong = ~same_or_nan(ours, d, unit.accumulator)
+    count, example = int(np.count_nonzero(wrong)), None
+    if count:
+        first = np.zeros_like(wrong)
+        first.flat[wrong.argmax()] = True
+        dot, seen = Dots.of(tiles, first), d[first]
+        if device and device.dots(dot) == seen:
+            dot = smallest(dot, unit, device)
+            seen = device.dots(dot)
+        example = Example.of(formats_of(unit), dot, seen, predict(unit, dot), "the unit gives")
+    return Tally(d.size, count, int(np.count_nonzero(differing)) - count, example)
+
+
+def chunks(samples: int) -> list[int]:
+    """Sizes that depend on nothing else, so that neither do the inputs. Every kind of input has some."""
+    count = max(min(samples, Source.TURNS), -(-samples // _CHUNK))
+    return [(samples + i) // count for i in range(count)]
+
+
+def check_chunk(device: Device, unit: Unit, seed: int, index: int, size: int) -> Tally:
+    source, (m, n) = Source(device.formats, True, np.random.default_rng([seed, index])), device.tile
+    tiles = source.tiles((-(-size // (m * n)), m, n), unit.k, aim_at([unit]), index)
+    return _tally(unit, tiles, device.run(*tiles), device)
+
+
+def _on_gpu(device: str, seed: int, unit: Unit, form: Form, index: int, size: int) -> Tally:
+    return check_chunk(machines.instruction(device, form), unit, seed, index, size)
+
+
+def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, pool: Executor) -> Iterator[Check]:
+    """Each unit on `samples` hard dot products, rounded up to whole tiles, of the first form that is its instruction."""
+
+    def key(x: Unit | Form) -> tuple[object, ...]:
+        return x.instruction, x.k, x.formats if isinstance(x, Form) else formats_of(x)
+
+    wanted = [form for form in machines.machine(device).forms() if key(form) in set(map(key, units))]
+    running = {key(x.form): x.form for x in list(pool.map(partial(tried, device), wanted))[::-1] if not x.problem}
+    sizes = chunks(samples)
+    jobs = [(unit, running[key(unit)], *each) for unit in units if key(unit) in running for each in enumerate(sizes)]
+    tallies = pool.map(partial(_on_gpu, device, seed), *zip(*jobs, strict=True)) if jobs else iter(())
+    for unit in units:
+        if form := running.get(key(unit)):
+            own = list(itertools.islice(tallies, len(sizes)))
+            example = min(filter(None, (each.example for each in own)), key=lambda x: len(str(x)), default=None)
+            yield Check(unit, form.name, Tally(*(sum(each[i] for each in own) for i in range(3)), example))  # type: ignore[arg-type, misc]
+        else:
+            yield Check(unit, "", None, "this GPU has no such instruction")
+
+
+def against_recording(units: Sequence[Unit], recorded: Recorded) -> Check:
+    """Where a recording does not name its instruction, the unit that fits it best is taken."""
+    with contextlib.suppress(BadValue):
+        if recorded.gpu and architecture(recorded.gpu) is not architecture(units[0].architecture):
+            return Check(None, recorded.name, None, "it is from another architecture")
+    able = [u for u in units if formats_of(u) == recorded.formats and recorded.instruction in ("", u.instruction)]
+    a, b, c = recorded.tiles
+    if not (able := [u for u in able if u.k == a.shape[2]] or able):
+        return Check(None, recorded.name, None, "no unit has its instruction and formats")
+    tally, unit = min(((_tally(u, recorded.tiles, recorded.d), u) for u in able), key=lambda x: x[0].mismatches)
+    without_c = (u for u in able if not _tally(u, (a, b, np.zeros_like(c)), recorded.d).mismatches)
+    other = next(without_c, None) if tally.mismatches else None
+    return Check(unit, recorded.name, tally, f"with c = 0, {other.instruction} gives every result" if other else "")

@@ -1,0 +1,50 @@
+"""HIP source to an AMD code object, with ROCm's clang or else the one in the ziglang wheel. It needs no headers."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from samebits.errors import Refused, Unavailable
+
+_OPTIONS = ("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-std=c++17")
+
+
+class Compiled(NamedTuple):
+    assembly: str
+    code: bytes
+
+
+def _tool(name: str) -> list[str]:
+    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm", "bin", name)
+    if rocm.exists():
+        return [str(rocm)]
+    if importlib.util.find_spec("ziglang"):
+        return [sys.executable, "-m", "ziglang", name]
+    raise Unavailable('this needs a compiler for AMD GPUs; install ROCm, or the hip extra, as in pip install ".[hip]"')
+
+
+def _run(name: str, *arguments: str, folder: str | None = None) -> str:
+    done = subprocess.run([*_tool(name), *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Refused(done.stderr.strip())
+    return done.stdout
+
+
+@functools.cache
+def version() -> str:
+    return _run("clang", "--version").partition("version ")[2].split()[0]
+
+
+def compiled(source: str, target: str) -> Compiled:
+    with tempfile.TemporaryDirectory() as folder:
+        run = functools.partial(_run, folder=folder)
+        Path(folder, "k.hip").write_text(source, "utf-8")
+        run("clang", *_OPTIONS, f"--offload-arch={target}", "-O3", "-ffp-contract=off", "-S", "k.hip", "-o", "k.s")
+        run("clang", "-target", "amdgcn-amd-amdhsa", f"-mcpu={target}", "-c", "k.s", "-o", "k.o")
+        run("ld.lld", "-shared", "k.o", "-o", "k.hsaco")
+        return Compiled(Path(folder, "k.s").read_text("utf-8"), Path(folder, "k.hsaco").read_bytes())

@@ -1,0 +1,103 @@
+"""An AMD GPU through HIP's C interface: modules, memory and launches. Never run on hardware."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebits.errors import Unavailable
+
+_PROPERTIES_BYTES = 1 << 13  # more than any release's hipDeviceProp_t
+_BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
+
+
+@functools.cache
+def _library() -> Any:
+    """PyTorch's copy if it is loaded, since a process should have one."""
+    torch = sys.modules.get("torch")
+    folders = [Path(torch.__file__).parent / "lib"] if torch and torch.__file__ else []
+    folders.append(Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib"))
+    for name in (*(str(folder / "libamdhip64.so") for folder in folders), "libamdhip64.so"):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name)
+    raise Unavailable("HIP found no GPU: libamdhip64.so is not installed; it comes with ROCm")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise RuntimeError(f"{name} gave error {status}")
+
+
+def _made(name: str, *arguments: object, kind: Any = c_void_p) -> Any:
+    """What a call leaves in its first argument."""
+    _call(name, byref(result := kind()), *arguments)
+    return result
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+        try:
+            _call("hipGetDeviceProperties", properties, index)
+        except RuntimeError as error:
+            raise Unavailable(f"HIP found no GPU ({error})") from None
+        # The struct's layout changes between releases. It starts with the name, and holds the target's as text.
+        target = re.search(rb"gfx[0-9a-f]+", properties.raw[256:])
+        self.index, self.name = index, properties.value.decode(errors="replace") or "AMD GPU"
+        self.architecture = target[0].decode() if target else "unknown"
+        self.runtime = str(_made("hipRuntimeGetVersion", kind=ctypes.c_int).value)
+        self.modules: dict[bytes, c_void_p] = {}
+
+
+device = functools.cache(Device)
+
+
+class Queue:
+    """As the CUDA one, on the null stream."""
+
+    def __init__(self, gpu: Device, cleanup: contextlib.ExitStack) -> None:
+        self._gpu, self._cleanup = gpu, cleanup
+
+    def send(self, x: np.ndarray[Any, Any]) -> int:
+        address = _made("hipMalloc", c_size_t(max(x.nbytes, 1)))
+        self._cleanup.callback(_call, "hipFree", address)
+        _call("hipMemcpyHtoD", address, c_void_p(x.ctypes.data), c_size_t(x.nbytes))
+        return int(address.value)
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        _call("hipMemcpyDtoH", c_void_p(host_address), c_void_p(address), c_size_t(size))
+
+    def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> None:
+        if code not in (modules := self._gpu.modules):
+            modules[code] = _made("hipModuleLoadData", code)
+        function = _made("hipModuleGetFunction", modules[code], kernel.encode())
+        struct = (ctypes.c_int64 * len(argument))(*argument)
+        size = c_size_t(ctypes.sizeof(struct))
+        extra = (c_void_p * 5)(_BUFFER, ctypes.addressof(struct), _BUFFER_SIZE, ctypes.addressof(size), _END)
+        _call("hipModuleLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, None, None, extra)
+
+    def timed(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> float:
+        before, after = events = [_made("hipEventCreate") for _ in range(2)]
+        for event in events:
+            self._cleanup.callback(_call, "hipEventDestroy", event)
+        _call("hipEventRecord", before, None)
+        self.start(code, kernel, blocks, threads, argument)
+        _call("hipEventRecord", after, None)
+        _call("hipEventSynchronize", after)
+        return float(_made("hipEventElapsedTime", before, after, kind=ctypes.c_float).value) / 1000
+
+
+@contextlib.contextmanager
+def queue(index: int = 0) -> Iterator[Queue]:
+    gpu = device(index)
+    _call("hipSetDevice", index)
+    with contextlib.ExitStack() as cleanup:
+        yield Queue(gpu, cleanup)
