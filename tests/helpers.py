@@ -1,5 +1,6 @@
 """Comparing bits, and inputs that are hard for a matrix unit."""
 
+import dataclasses
 import zlib
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from samebits import testing
 from samebits.formats.casting import round_to
 from samebits.formats.format import BF16, E8M0, FORMATS, FP16, FP32, ROUNDINGS, as_format
-from samebits.units.arithmetic import CUTS, AlignedSum, ComplementSum, Edges, FusedSum, GroupedSum, RoundedTree
+from samebits.units.arithmetic import CUTS, AlignedSum, ComplementSum, Edges, FusedSum, GroupedSum, RoundedTree, Widened
 from samebits.units.catalog import architectures
 from samebits.units.unit import Unit
 
@@ -110,3 +111,12 @@ def random_unit(seed, longest=300):
     k, formats = rule.block * pick(1, 2), [f for f in FORMATS if FP32.holds(f)] + [FP16, BF16] * 3
     order = pick((), (), tuple(rng.permutation(k).tolist()))
     return Unit(pick(*formats), pick(*formats), total, k, rule, edges, order)
+
+
+def unit_to_probe(seed):
+    """A random unit with blocks of up to 64. One in 16 is widened."""
+    unit = random_unit(seed, longest=48)
+    if seed % 16 != 1:
+        return unit
+    wider = FP16 if FP16.holds(unit.a) and FP16.holds(unit.b) else FP32
+    return dataclasses.replace(unit, arithmetic=Widened(wider, unit.sum), edges=Edges(unit.edges.nan))

@@ -17,7 +17,9 @@ def unit_for(form, units):
 def execute(form, layout, unit, a, b, c):
     """One instruction on registers of shape (count, lanes, elements)."""
     matrices = []
-    for x, fragment, shape in zip((a, b, c), layout, ((form.m, form.k), (form.k, form.n), (form.m, form.n)), strict=True):
+    for x, fragment, shape in zip(
+        (a, b, c), layout, ((form.m, form.k), (form.k, form.n), (form.m, form.n)), strict=True
+    ):
         matrices.append(np.zeros((len(x), form.products, *shape), x.dtype))
         matrices[-1][:, *fragment.places.values()] = x
     d = emulate(unit, *(x.reshape(-1, *x.shape[2:]) for x in matrices)).reshape(matrices[2].shape)

@@ -92,7 +92,7 @@ print(cubin(cast_source(FP64, FP32), headers(), "sm_80").hex())
     ("setup", "words"),
     [
         ("sys.modules['cuda'] = None", '".[cuda]"'),
-        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "install NVIDIA's driver"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "CUDA found no GPU"),
     ],
 )
 def test_what_is_missing_is_named(cache, setup, words):

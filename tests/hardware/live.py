@@ -1,75 +1,30 @@
-"""Hopper's instructions on a real GPU. `python -m tests.hardware.live FILE` records every form."""
+"""Hopper's instructions on a real GPU. `python -m tests.hardware.live FOLDER` makes the recordings that CI replays."""
 
-import functools
-import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+import samebits as sb
+from samebits.devices import machines
+from samebits.devices.forms import forms, known_layout
+from samebits.devices.simulated import formats_of
 from samebits.formats.format import FP16
+from samebits.probes.card import tried
 from samebits.units.catalog import architecture
 from tests.helpers import KINDS, bits, hard_inputs, seeded
 
 UNITS = [unit for unit in architecture("hopper").units if unit.accumulator != unit.a or unit.a == FP16]
-PTX_NAMES = {"fp16": "f16", "fp32": "f32"}
 
 
 def key(unit):
     return f"{unit.instruction}_k{unit.k}_{unit.a}_{unit.b}_{unit.accumulator}"
 
 
-def source(unit):
-    k_words, d_words = unit.k * unit.a.word.itemsize // 4, unit.accumulator.word.itemsize
-    ta, tb, td = (PTX_NAMES.get(f.name, f.name) for f in (unit.a, unit.b, unit.accumulator))
-    d, a, b = (
-        "{" + ",".join(f"%{first + i}" for i in range(count)) + "}"
-        for first, count in ((0, d_words), (4, k_words // 2), (8, k_words // 4))
-    )
-    if unit.instruction == "mma":
-        issue = f"mma.sync.aligned.m16n8k{unit.k}.row.col.{td}.{ta}.{tb}.{td} {d}, {a}, {b}, {d};"
-    else:
-        transpose = ", 0" if unit.a.word.itemsize == 2 else ""
-        issue = (
-            "wgmma.fence.sync.aligned; "
-            f"wgmma.mma_async.sync.aligned.m64n8k{unit.k}.{td}.{ta}.{tb} {d}, {a}, %10, 1, 1, 1{transpose}; "
-            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-        )
-    body = (Path(__file__).parent / "instruction.cu").read_text()
-    return f'#define K_WORDS {k_words}\n#define D_WORDS {d_words}\n#define ISSUE "{issue}"\n{body}'
-
-
-def compile_cubin(unit):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "one.cu").write_text(source(unit))
-        target = "-gencode=arch=compute_90a,code=sm_90a"
-        subprocess.run(["nvcc", "-cubin", target, "one.cu"], cwd=folder, check=True)
-        return Path(folder, "one.cubin").read_bytes()
-
-
-@functools.cache
-def _kernels():
-    import cupy
-
-    with ThreadPoolExecutor() as pool:
-        cubins = list(pool.map(compile_cubin, UNITS))
-    kernels = {}
-    for unit, cubin in zip(UNITS, cubins, strict=True):
-        module = cupy.cuda.function.Module()
-        module.load(cubin)
-        kernels[key(unit)] = module.get_function("run")
-    return kernels
-
-
 def run(unit, a, b, c):
     """c + a @ b by one instruction, for a of (tiles, 64, K) and b of (tiles, K, 8)."""
-    import cupy
-
-    arrays = [cupy.asarray(np.ascontiguousarray(bits(x))) for x in (a, b.swapaxes(1, 2), c)]
-    _kernels()[key(unit)]((len(a),), (128,), arrays)
-    return arrays[2].get().view(c.dtype)
+    form = next(f for f in forms() if (f.instruction, f.k, f.formats) == (unit.instruction, unit.k, formats_of(unit)))
+    return machines.instruction("cuda", form).run(bits(a), bits(b), bits(c)).view(c.dtype)
 
 
 def record(path, rows=8):
@@ -84,5 +39,22 @@ def record(path, rows=8):
     np.savez_compressed(path, **arrays)
 
 
+def registers(form):
+    """The same random registers on every machine. Where a layout holds an element twice, the two agree."""
+    shapes = ((form.m, form.k), (form.k, form.n), (form.m, form.n))
+    for operand, fragment, format, shape in zip("abc", known_layout(form)[0], form.formats, shapes, strict=True):
+        numbers = np.frombuffer(seeded(form.name, operand).bytes(form.products * np.prod(shape)), np.int8) / 37
+        words = bits(sb.cast(numbers.reshape(1, form.products, *shape), format))
+        yield np.ascontiguousarray(words[:, *fragment.places.values()])
+
+
+def record_registers(path):
+    """D's registers from each form, as they are."""
+    gpu = machines.machine("cuda")
+    running = (form for form in gpu.forms() if not tried("cuda", form).problem)
+    np.savez_compressed(path, **{form.name: gpu.issue(form, *registers(form)) for form in running})
+
+
 if __name__ == "__main__":
-    record(sys.argv[1])
+    record(Path(sys.argv[1], "h100.npz"))
+    record_registers(Path(sys.argv[1], "h100-registers.npz"))

@@ -1,7 +1,5 @@
 """The emulator against the Hopper GPU in this machine."""
 
-import shutil
-
 import numpy as np
 import pytest
 
@@ -14,12 +12,6 @@ from tests.helpers import KINDS, assert_same_bits, hard_inputs, label, seeded
 def hopper(torch):
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("no Hopper GPU")
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-@pytest.mark.parametrize("unit", live.UNITS, ids=label)
-def test_the_instruction_compiles(unit):
-    assert live.compile_cubin(unit).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

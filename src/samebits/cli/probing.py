@@ -125,7 +125,7 @@ def _print_probes(about: dict[str, Any], outcomes: Sequence["Outcome"], probes: 
             print_lines(f"\n{each.form}: {each.reason}" + f"\n  {each.counterexample}" * bool(each.counterexample))
         print_lines("".join(f"\nNote: {caveat}." for caveat in {each.caveat for each in probes} if caveat))
     if running := [(each, path) for each in outcomes if (path := each.datapath)]:
-        header = ("form", "datapath", "TFLOP/s", "x fp16", "x ALU", "overlap", "watts", "machine code", "layout")
+        header = ("form", "datapath", "TFLOP/s", "x fp16", "x ALU", "slowdown", "watts", "machine code", "layout")
         print_table(header, ((x.form.name, path.verdict, *_figures(path), x.layout_verdict) for x, path in running))
     for problem, count in Counter(each.problem for each in outcomes if each.problem).items():
         first = next(each.form.name for each in outcomes if each.problem == problem)
@@ -133,7 +133,7 @@ def _print_probes(about: dict[str, Any], outcomes: Sequence["Outcome"], probes: 
 
 
 def _figures(path: Any) -> list[str]:
-    numbers = ((path.rate, 0), (path.of_fp16, 2), (path.of_alu, 2), (path.overlap, 2), (path.watts, 0))
+    numbers = ((path.rate, 0), (path.of_fp16, 2), (path.of_alu, 2), (path.slowdown, 2), (path.watts, 0))
     code = ", ".join(f"{count} {name}" for name, count in (path.opcodes or {}).items())
     return [*("" if x is None else f"{x:.{places}f}" for x, places in numbers), code]
 

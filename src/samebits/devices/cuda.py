@@ -43,7 +43,7 @@ class Cuda(CompiledMachine):
     def __init__(self, index: int = 0) -> None:
         self._gpu = gpu = cuda.device(index)
         self.name, self.architecture, self.multiprocessors = gpu.name, gpu.architecture, gpu.multiprocessors
-        self.versions = {"CUDA driver": gpu.driver, "NVRTC": ".".join(map(str, nvrtc.version()))}
+        self.versions = {"CUDA driver": gpu.driver, "NVRTC": nvrtc.release()}
 
     def code(self, form: Form) -> bytes:
         return compiled(form, self.architecture)

@@ -68,6 +68,11 @@ class Dots:
     def tiles(self) -> Tiles:
         return self.a[:, None, :], self.b[:, :, None], self.c[:, None, None]
 
+    def filling(self, m: int, n: int) -> Tiles:
+        """A tile for each, with it in every place."""
+        a, b, c = self.tiles
+        return np.tile(a, (m, 1)), np.tile(b, (1, n)), np.tile(c, (m, n))
+
     def at(self, places: Array, k: int) -> "Dots":
         """The same terms at other places of a sum of k, with zeros between them."""
         a, b = (np.zeros((len(self), k), x.dtype) for x in (self.a, self.b))

@@ -82,10 +82,10 @@ def _expand(
         )
 
 
-def known_layout(form: Form) -> tuple[Layout, str] | None:
-    """With where it is from."""
+def known_layout(form: Form, architecture: str = "") -> tuple[Layout, str] | None:
+    """With where it is from. If an architecture is given, one that is only known for another is not known."""
     for table in _layouts():
-        if re.fullmatch(table["forms"], form.name):
+        if re.fullmatch(table["forms"], form.name) and architecture in ("", table.get("architecture", architecture)):
             return Layout(*(_fragment(form, operand, table[operand]) for operand in AXES)), table["source"]
     return None
 

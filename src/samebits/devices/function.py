@@ -39,7 +39,7 @@ class Function(Device):
         self._side = 0  # of the square calls that carry dot products, where any shape gives the same bits
         self._may_reshape, errors = tile is None, []
         ways = itertools.product(_LENGTHS if k is None else [k], [tile] if tile else _TILES, _kinds(), _arities(fn))
-        for self.usual_k, self.tile, self._convert, self._arity in ways:  # noqa: B020
+        for self.usual_k, self.tile, self._convert, self._arity in ways:
             try:
                 self._greet()
                 return
@@ -106,8 +106,7 @@ class Function(Device):
 
     def _seconds(self, dot: Dots, m: int, n: int) -> float:
         """The least of a few calls: a first one may compile."""
-        tiles = tuple(np.tile(x, shape) for x, shape in zip(dot.tiles, ((m, 1), (1, n), (m, n)), strict=True))
-        times = []
+        tiles, times = dot.filling(m, n), []
         for _ in range(3):
             start = time.perf_counter()
             self.run(*tiles)

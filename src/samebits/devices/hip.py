@@ -10,7 +10,7 @@ from samebits.runtime import clang, hip
 
 _LANGUAGE = """\
 #define DEVICE __attribute__((device, always_inline)) inline
-#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 256)))
+#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 512)))
 #define THREAD __builtin_amdgcn_workitem_id_x()
 #define BLOCK __builtin_amdgcn_workgroup_id_x()
 #define FMA __builtin_fmaf
@@ -60,8 +60,7 @@ class Hip(CompiledMachine):
 
     def __init__(self, index: int = 0) -> None:
         self._gpu = gpu = hip.device(index)
-        self.name, self.architecture = gpu.name, gpu.architecture
-        self.multiprocessors = 2 * 304  # no portable call counts them, and this is twice the most that any has
+        self.name, self.architecture, self.multiprocessors = gpu.name, gpu.architecture, gpu.multiprocessors
         self.versions = {"HIP runtime": gpu.runtime, "clang": clang.version()}
 
     def code(self, form: Form) -> bytes:

@@ -96,7 +96,7 @@ def find_layout(machine: Machine, form: Form) -> Layout:
 
 
 def _appearance(form: Form, operand: str) -> Array:
-    """Each slot's rank. NVIDIA's manual counts through a warp's lanes register by register; the others, lane by lane."""
+    """Each slot's rank. NVIDIA's manual counts register by register in each warp; the others, lane by lane."""
     lane, e = np.indices(form.slots(operand)).reshape(2, -1)
     register = e // form.per_register(operand) * (form.back_end == "cuda")
     return np.argsort(np.lexsort((e, lane, register, lane // 32)))

@@ -16,10 +16,11 @@ from samebits.formats.arrays import Array
 from samebits.formats.format import Format
 
 _FMAS = 128  # in a turn of the FMA loop
-_BLOCKS_EACH = 4  # for each multiprocessor
+_BLOCKS_EACH = 12  # for each multiprocessor: whole waves, however many fit at once
 
 
 class Launcher(Protocol):
+    def allocate(self, size: int) -> int: ...
     def send(self, x: Array) -> int: ...
     def download(self, host_address: int, address: int, size: int) -> None: ...
     def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: list[int]) -> None: ...
@@ -39,6 +40,11 @@ def registers(form: Form, operand: str) -> int:
     return form.slots(operand)[1] // form.per_register(operand)
 
 
+def _half(form: Form) -> int:
+    """Four warps."""
+    return 256 if form.back_end == "hip" else 128
+
+
 def busy(form: Form) -> Busy:
     if form.instruction == "wgmma":
         return Busy(4, 1, 1, False)
@@ -50,7 +56,10 @@ def busy(form: Form) -> Busy:
 def kernel_text(form: Form, language: str, instruction: str) -> str:
     """`language` defines the macros of data/instruction.cuh, and `instruction` its functions."""
     sizes = {"A": registers(form, "a"), "B": registers(form, "b"), "D": registers(form, "d"), "LANES": form.lanes}
-    sizes |= dict(zip(("ROWS", "COLUMNS", "SUMS", "VARY"), map(int, busy(form)), strict=True)) | {"FMAS": _FMAS}
+    sizes |= dict(zip(("ROWS", "COLUMNS", "SUMS", "VARY"), map(int, busy(form)), strict=True)) | {
+        "FMAS": _FMAS,
+        "HALF": _half(form),
+    }
     sizes["B"] = 1 if form.slots("b")[0] == 1 else sizes["B"]
     word = "unsigned long long" if form.formats.a.word.itemsize == 8 else "unsigned"
     constants = ", ".join(f"{name} = {size}" for name, size in sizes.items())
@@ -99,22 +108,22 @@ class CompiledMachine(Machine):
         try:
             with self.launcher() as queue:
                 addresses = [queue.send(np.ascontiguousarray(x)) for x in (a, b, d)]
-                queue.start(code, kernel, blocks, form.lanes, [*addresses, 0, 0, 0])
+                queue.start(code, kernel, blocks, form.lanes, [*addresses, 0, 0, 0, 0])
                 queue.download(d.ctypes.data, addresses[2], d.nbytes)
         except RuntimeError as error:
             raise DeviceError(f"it does not run: {error}") from None
         return d
 
-    def loop(self, form: Form, turns: int, fma_turns: int) -> tuple[float, int, int]:
-        form, blocks = self.looped(form), _BLOCKS_EACH * self.multiprocessors
+    def loop(self, form: Form, turns: int, fma_turns: int, shared: bool) -> tuple[float, int, int]:
+        form, blocks, half = self.looped(form), self.multiprocessors * (1 if shared else _BLOCKS_EACH), _half(form)
         fa, fb, _ = form.formats
         signs = np.full(8, fa.sign_bit << fa.padding, fa.word).view(np.int64)[0]
         with self.launcher() as queue:
-            arrays = _noise(fa), _noise(fb), np.zeros(blocks * 256, np.uint64)
-            argument = [*map(queue.send, arrays), turns, fma_turns, int(signs)]
-            seconds = queue.timed(self.code(form), "loop", blocks, 256, argument)
+            operands = [queue.send(_noise(format)) for format in (fa, fb)]
+            argument = [*operands, queue.allocate(blocks * 2 * half * 8), turns, fma_turns, shared, int(signs)]
+            seconds = queue.timed(self.code(form), "loop", blocks, 2 * half, argument)
         each = busy(form).rows * busy(form).columns * form.products * form.m * form.n * form.k
-        return seconds, blocks * (128 // form.lanes) * each * turns, blocks * 128 * _FMAS * fma_turns
+        return seconds, blocks * (half // form.lanes) * each * turns, blocks * half * _FMAS * fma_turns
 
 
 @functools.cache

@@ -8,7 +8,9 @@ from samebits.units.layout import Layout
 
 
 class Machine(ABC):
-    """Attributes:
+    """One GPU.
+
+    Attributes:
     name: The driver's name for the GPU.
     architecture: What the compiler calls it.
     versions: Of the software between samebits and it.
@@ -37,9 +39,11 @@ class Machine(ABC):
         """The machine instructions that do its arithmetic, if there is a disassembler."""
         return None
 
-    def loop(self, form: Form, turns: int, fma_turns: int) -> tuple[float, int, int] | None:
+    def loop(self, form: Form, turns: int, fma_turns: int, shared: bool) -> tuple[float, int, int] | None:
         """Half of the warps repeat the instruction, and half an fp32 FMA.
 
+        Either half alone fills the GPU, unless `shared`: then each scheduler has one warp of each, and the FMAs
+        come at about half their full rate.
         Gives the seconds taken and the multiply-adds of each half, or None if the back end times nothing.
         """
         return None

@@ -29,14 +29,16 @@ _INSTRUCTIONS = {
         "issue": "simdgroup_multiply_accumulate(z, x, y, z);",
     },
     "matmul2d": {
-        "header": "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>\nusing namespace mpp::tensor_ops;\n",
+        "header": "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>\n",
         "declare": """\
+using namespace mpp::tensor_ops;
 constexpr auto shape = matmul2d_descriptor({m}, {n}, {k}, false, false, true,
                                            matmul2d_descriptor::mode::multiply_accumulate);
 matmul2d<shape, execution_simdgroup> product;
 auto x = product.template get_left_input_cooperative_tensor<{ta}, {tb}, {td}>();
 auto y = product.template get_right_input_cooperative_tensor<{ta}, {tb}, {td}>();
-auto z = product.template get_destination_cooperative_tensor<decltype(x), decltype(y), {td}>();""",
+auto z = product.template get_destination_cooperative_tensor<
+    metal::remove_addrspace_t<decltype(x)>, metal::remove_addrspace_t<decltype(y)>, {td}>();""",
         "elements": "",
         "issue": "product.run(x, y, z);",
     },

@@ -24,14 +24,10 @@ class Outcome:
     form: Form
     problem: str = ""
     layout: Layout | None = None
+    layout_verdict: str = ""
     opcodes: list[str] | None = None
     probe: Probe | None = None
     datapath: Datapath | None = None
-
-    @property
-    def layout_verdict(self) -> str:
-        known = known_layout(self.form)
-        return f"{'as in' if known[0] == self.layout else 'DIFFERS from'} {known[1]}" if known else "not documented"
 
 
 def tried(device: str, form: Form) -> Outcome:
@@ -42,7 +38,10 @@ def tried(device: str, form: Form) -> Outcome:
         return Outcome(form, machines.refusal(error))
     except DeviceError as error:
         return Outcome(form, str(error))
-    return Outcome(form, "", layout, machines.machine(device).opcodes(form))
+    machine = machines.machine(device)
+    known = known_layout(form, machine.architecture)
+    verdict = f"{'as in' if known[0] == layout else 'DIFFERS from'} {known[1]}" if known else "not documented"
+    return Outcome(form, "", layout, verdict, machine.opcodes(form))
 
 
 def _probed(device: str, seed: int, form: Form) -> Outcome:
@@ -62,14 +61,14 @@ def with_datapaths(device: str, outcomes: Sequence[Outcome], to_time: Iterable[F
     """Nothing else may use the GPU meanwhile."""
     timings = {form: timing(machines.machine(device), form) for form in to_time}
     running = [each for each in outcomes if not each.problem]
-    units = {each.form: each.probe and each.probe.unit for each in running}
+    units = {each.form: each.probe.unit if each.probe else None for each in running}
     found = dict(datapaths(timings, {each.form: each.opcodes for each in running}, units))
     return [dataclasses.replace(each, datapath=found.get(each.form)) for each in outcomes]
 
 
 def units(probes: Iterable[Probe | None]) -> list[Unit]:
     """The verified ones. Forms that differ only in M and N share a unit."""
-    found = {}
+    found: dict[tuple[str, Unit], Unit] = {}
     for unit in (probe.unit for probe in probes if probe and probe.unit):
         found.setdefault((unit.instruction, unit), unit)
     return list(found.values())

@@ -1,6 +1,5 @@
 """Is an instruction native, or emulated? The signals are Rigel's, with AGXForge's test of contention."""
 
-import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,31 +13,30 @@ from samebits.units.arithmetic import Widened
 from samebits.units.unit import Unit
 
 _KERNEL_SECONDS = 0.004
-_POWER_SECONDS = 0.2
+_POWER_SECONDS = 0.35
 _ROUNDS = 3
 
 
 class Timing(NamedTuple):
-    """Rates are in TFLOP/s.
-
-    Attributes:
-        overlap: How much of the shorter of two loops, this one and one of FMAs, costs no time beside the other.
-    """
+    """Rates are in TFLOP/s."""
 
     rate: float
     fma_rate: float
-    overlap: float
+    slowdown: float
     watts: float | None
 
 
 @dataclass(frozen=True)
 class Datapath:
-    """Attributes:
+    """How an instruction is carried out.
+
+    Attributes:
     verdict: `emulated` is built from other instructions; `ordinary` is itself one of the ordinary cores'.
     rate: In TFLOP/s, with operands that are already on the chip.
     of_fp16: The rate over this instruction's best with fp16.
     of_alu: The rate over the best that a loop of fp32 FMAs reached.
-    overlap: Near 1 if it runs beside an FMA loop at no cost, and near 0 if the two take turns.
+    slowdown: The time of two equally long loops together, this one and one that half fills the ordinary cores,
+            over that of one. It is 1 if they share nothing, and 1.5 or more if this one needs all of those cores.
     """
 
     verdict: Literal["native", "emulated", "ordinary", "undetermined"]
@@ -47,25 +45,28 @@ class Datapath:
     rate: float | None = None
     of_fp16: float | None = None
     of_alu: float | None = None
-    overlap: float | None = None
+    slowdown: float | None = None
     watts: float | None = None
 
 
 def timing(machine: Machine, form: Form) -> Timing | None:
-    def run(turns: int, fma_turns: int) -> tuple[float, int, int]:
-        return machine.loop(form, turns, fma_turns) or (0.0, 0, 0)
+    def run(turns: int, fma_turns: int, shared: bool) -> tuple[float, int, int]:
+        return sorted(machine.loop(form, turns, fma_turns, shared) or (0.0, 0, 0) for _ in range(_ROUNDS))[_ROUNDS // 2]
 
-    if not run(8, 8)[0]:  # which also loads the code
+    def turns_for(instruction: bool, shared: bool) -> int:
+        turns = 8
+        for _ in range(3):
+            seconds = run(turns * instruction, turns * (not instruction), shared)[0]
+            turns = max(1, round(turns * _KERNEL_SECONDS / seconds))
+        return turns
+
+    if not run(1, 1, True)[0]:  # which also loads the code
         return None
-    turns = fma_turns = 32
-    for _ in range(2):
-        turns = max(1, round(turns * _KERNEL_SECONDS / run(turns, 0)[0]))
-        fma_turns = max(1, round(fma_turns * _KERNEL_SECONDS / run(0, fma_turns)[0]))
-    rounds = [[run(*each) for each in ((turns, 0), (0, fma_turns), (turns, fma_turns))] for _ in range(_ROUNDS)]
-    alone, fmas, both = (statistics.median(each[0] for each in column) for column in zip(*rounds, strict=True))
-    _, work, fma_work = rounds[0][2]
-    overlap = (alone + fmas - both) / min(alone, fmas)
-    return Timing(2e-12 * work / alone, 2e-12 * fma_work / fmas, overlap, _watts(machine, form, 4 * turns))
+    own, fmas = turns_for(True, True), turns_for(False, True)
+    slowdown = run(own, fmas, True)[0] / max(run(own, 0, True)[0], run(0, fmas, True)[0])
+    turns = turns_for(True, False)
+    (seconds, work, _), (fma_seconds, _, fma_work) = run(turns, 0, False), run(0, turns_for(False, False), False)
+    return Timing(2e-12 * work / seconds, 2e-12 * fma_work / fma_seconds, slowdown, _watts(machine, form, 2 * turns))
 
 
 def _watts(machine: Machine, form: Form, turns: int) -> float | None:
@@ -73,7 +74,7 @@ def _watts(machine: Machine, form: Form, turns: int) -> float | None:
     last, give_up = machine.joules(), time.perf_counter() + 2
     steps: list[tuple[float, float]] = []
     while last is not None and time.perf_counter() < give_up:
-        machine.loop(form, turns, 0)
+        machine.loop(form, turns, 0, False)
         if (now := machine.joules()) is not None and now != last:
             steps.append((time.perf_counter(), last := now))
             if (seconds := steps[-1][0] - steps[0][0]) > _POWER_SECONDS:

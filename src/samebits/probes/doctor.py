@@ -42,7 +42,7 @@ def examine() -> Iterator[Line]:
         f"{', '.join(faulty)} differs from the reference" if faulty else "each equals the reference on hard inputs"
     )
     yield Line("CPU engine", "FAULT" if faulty else "ok", detail)
-    for part, version in (("NVRTC", lambda: ".".join(map(str, nvrtc.version()))), ("clang for AMD", clang.version)):
+    for part, version in (("NVRTC", nvrtc.release), ("clang for AMD", clang.version)):
         try:
             yield Line(part, "ok", version())
         except (Unavailable, Refused) as error:

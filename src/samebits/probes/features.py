@@ -40,7 +40,7 @@ class Bench:
         if c is not None and not self.device.takes_c:
             terms, c = (c, *terms), None
         dot = _built(self.formats, terms, 0.0 if c is None else c, self.order)
-        return dot and Example.of(self.formats, dot, self.device.dots(dot))
+        return Example.of(self.formats, dot, self.device.dots(dot)) if dot else None
 
     def ends(self, gap: int) -> tuple[float, float]:
         """Two normal products that far apart, the smaller 1 if it can be."""

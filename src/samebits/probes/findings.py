@@ -78,13 +78,14 @@ def of_unit(unit: Unit, search: Search, device: Device) -> Iterator[Finding]:
         text = f"products are summed from zero, {wider}and c is added last"
         yield Finding("widening", text, witness({"one native instruction": plain}))
     order, size = unit.full_order, getattr(unit.sum, "group", unit.sum.block)
-    if unit.k > 1 and not isinstance(unit.sum, RoundedTree):
+    if not isinstance(unit.sum, RoundedTree):
         pieces = tuple(order) if size == 1 else tuple(tuple(order[i : i + size]) for i in range(0, unit.k, size))
         blocks = [pieces[i : i + unit.sum.block // size] for i in range(0, len(pieces), unit.sum.block // size)]
         text = in_words([block[0] if len(block) == 1 else block for block in blocks])
     else:
         text = in_words([_balanced(order[i : i + size]) for i in range(0, unit.k, size)])
-    yield Finding("summation tree", text, witness({"ascending order": space.changed(unit, "order", ())}))
+    if unit.k > 1:
+        yield Finding("summation tree", text, witness({"ascending order": space.changed(unit, "order", ())}))
     if device.takes_c:
         yield Finding("where c enters", _WHERE_C_ENTERS[type(unit.arithmetic)], None)
 
@@ -97,4 +98,4 @@ def _balanced(places: Sequence[int]) -> Node:
 def _shown(unit: Unit, name: str, value: Any) -> str:
     if value is None:
         return str(unit.accumulator.fraction_bits) if name == "result_bits" else "no limit"
-    return ROUNDING_WORDS[value].rstrip(",") if isinstance(value, str) else str(value)
+    return ROUNDING_WORDS[value].rstrip(",") if value in ROUNDING_WORDS else str(value)

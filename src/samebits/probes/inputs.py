@@ -193,7 +193,7 @@ class Source:
             rng.choice([0, 0, 0, 1, 1, 1, 2, 3], count), [rng.integers(-2, 6, count), near, below, anywhere]
         )
         top = np.maximum(top, low + np.where(active, drops, -1000).max(1))
-        return np.minimum(top, high + np.where(active, drops, 1000).min(1))[:, None]
+        return np.asarray(np.minimum(top, high + np.where(active, drops, 1000).min(1)))[:, None]
 
     def _split(self, product: Array) -> tuple[Array, Array]:
         """Exponents of a and b with these sums. Most are normal, if the sum allows it."""

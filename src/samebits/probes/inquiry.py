@@ -32,6 +32,7 @@ def probe_device(device: Device, seed: int = 0) -> Probe:
         example = Example.of(device.formats, twice.dot, twice.first, twice.second, where)
         if twice.repeatable:
             reason = "An output's bits depend on its place, or on other rows and columns, so no one unit gives them."
+            reason += " The findings are of row 0 and column 0." * inquiry.device.first_place
             found = Probe("", "undetermined", reason, counterexample=example)
         else:
             reason = "The same call gave different bits in two runs, so there is nothing to model."
@@ -65,6 +66,7 @@ class _Inquiry:
             self._compare_shapes(raw)
         self._note(feature_tests(raw, range(usual)))
         self._check_repeats(["wide range", "cancelling", "ties", "normal"])
+        self._check_places()
 
         period = raw.k or find_period(device, self.source)
         k = period or usual
@@ -84,6 +86,20 @@ class _Inquiry:
             tiles = self.source.hard((1, *self.raw.tile), self.usual, kind)
             check_repeats(tiles, self.raw.run(*tiles), self.raw.run(*tiles))
 
+    def _check_places(self) -> None:
+        """One dot product in every place of a tile. If that matters, the findings are of the first place."""
+        dots, total = self._dense(2), self.raw.formats.accumulator
+        d = self.raw.run(*dots.filling(*self.raw.tile)).reshape(len(dots), -1)
+        if len(odd := np.argwhere(~same_or_nan(d, d[:, :1], total))):
+            self.device.first_place = True
+            self._note([*feature_tests(self.device, range(self.usual)), *summation_tree(self.device, self.usual)])
+            i, place = odd[0]
+            raise Unsteady(dots[[i]], d[i, :1], d[i, [place]], repeatable=True)
+
+    def _dense(self, each: int) -> Dots:
+        kinds = ("normal", "cancelling", "wide range")
+        return Dots.joined(Dots.of(self.source.hard((each, 1, 1), self.usual, kind)) for kind in kinds)
+
     def _check_is_a_product(self) -> None:
         """One product of 1 or 2 in each place, which no rounding can harm."""
         fa, fb, total = formats = self.raw.formats
@@ -95,8 +111,7 @@ class _Inquiry:
             raise DeviceError(f"it does not compute a matrix product: {Example.of(formats, dots[wrong], d[wrong])}")
 
     def _compare_shapes(self, function: Function) -> None:
-        kinds = ("normal", "cancelling", "wide range")
-        function.compare_shapes(Dots.joined(Dots.of(self.source.hard((16, 1, 1), self.usual, kind)) for kind in kinds))
+        function.compare_shapes(self._dense(16))
         if function.shape_matters:
             text = "give other bits: all that is said here is of M = {} and N = {}".format(*function.tile)
             self._note([Finding("other shapes", text, None)])

@@ -8,16 +8,20 @@ from samebits.formats.casting import round_to
 
 
 class Lenient(Device):
-    """With `clean`, operands lose the bits that their format lacks. With `one_nan`, all NaN results are one."""
+    """With `clean`, operands lose the bits that their format lacks. With `one_nan`, all NaN results are one.
+    With `first_place`, a dot product is always the first output of its tile."""
 
     def __init__(self, device: Device) -> None:
         vars(self).update({name: getattr(device, name) for name in Device.__annotations__})
         self._device, self.clean, self.one_nan = device, False, False
+        self.first_place = False
 
     def run(self, a: Array, b: Array, c: Array) -> Array:
         return self._result(self._device.run(*self._operands(a, b), c))
 
     def dots(self, dots: Dots) -> Array:
+        if self.first_place:
+            return self.run(*dots.filling(*self.tile))[:, 0, 0]
         return self._result(self._device.dots(Dots(*self._operands(dots.a, dots.b), dots.c)))
 
     def _operands(self, a: Array, b: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from samebits.units.arithmetic import MAX_K
 LONG = 1024
 """No sum that tests a chain is much longer than this, or than two instructions."""
 
-_PERIODS = (*range(1, 129), *range(132, MAX_K + 1, 4))
+_PERIODS = [*range(1, 129), *range(132, MAX_K + 1, 4)]
 _BEYOND_ANY_BLOCK = 160
 
 

@@ -156,6 +156,8 @@ class Search:
         return found
 
     def simplest(self, unit: Unit) -> Unit:
+        if (exact := space.with_exact_sum(unit)) and self.fits(exact):
+            unit = exact
         for name, plain in space.plainest(unit):
             other = space.changed(unit, name, plain)
             unit = other if other and other != unit and self.fits(other) else unit

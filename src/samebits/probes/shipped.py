@@ -1,6 +1,7 @@
 """Which shipped units a probed one equals. Nothing else in a probe reads them."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -23,8 +24,6 @@ def alike(first: Unit, second: Unit, takes_c: bool = True, effort: int = 1) -> b
     """Whether hard inputs, aimed at both, find no difference between two units of the same formats."""
     k = math.lcm(first.k, second.k) * (1 if takes_c else 2)
     source, aim = Source(formats_of(first), takes_c, np.random.default_rng(1)), aim_at([first, second])
-    counts = (64, *[min(1 << 15, _PRODUCTS // k + 64)] * effort)
-    trials = (
-        make() for make in (*(functools.partial(source.dots, n, k, aim) for n in counts), lambda: source.corners(k))
-    )
+    batches = (source.dots(count, k, aim) for count in (64, *[min(1 << 15, _PRODUCTS // k + 64)] * effort))
+    trials = itertools.chain(batches, map(source.corners, [k]))
     return first == second or all((predict(first, dots) == predict(second, dots)).all() for dots in trials)

@@ -175,3 +175,10 @@ def plainest(unit: Unit) -> Iterator[tuple[str, Any]]:
     defaults = {f.name: f.default for r in records for f in dataclasses.fields(r) if f.default != dataclasses.MISSING}
     defaults |= {"order": (), "format": _common(unit.a, unit.b), "block": unit.k, "group": unit.sum.block}
     return ((name, defaults[name]) for name in fields(unit) if name in defaults)
+
+
+def with_exact_sum(unit: Unit) -> Unit | None:
+    """A widened unit with no limit to its alignment: a sticky bit can do the same, and hide that it does."""
+    return (
+        changed(unit, "alignment_bits", RANGES["alignment_bits"][1]) if isinstance(unit.arithmetic, Widened) else None
+    )

@@ -84,8 +84,8 @@ class _Swapper:
         terms = np.argsort(rng.random(zero.shape) + zero * (rng.random((count, 1)) < 0.8), 1)
         if size > 2:
             terms[::2, 1], terms[::2, size - 1] = terms[::2, size - 1].copy(), terms[::2, 1].copy()
-        few = Dots(*(np.take_along_axis(x, terms[:, :size], 1) for x in (sums.a, sums.b)), sums.c)
-        before = few.at(places[chosen], self.k)
+        a, b = (np.take_along_axis(x, terms[:, :size], 1) for x in (sums.a, sums.b))
+        before = Dots(a, b, sums.c).at(places[chosen], self.k)
         after = _swapped(before, places[i], places[j])
         changed = np.flatnonzero(self.ask(before) != self.ask(after))
         self.spent += (2 * count + _SCANS * len(places)) * self.k
@@ -95,7 +95,7 @@ class _Swapper:
         found = sums[changed[:64]]
         self.telling = found if self.telling is None else Dots.joined([found, self.telling])[:512]
         for row in rng.permutation(changed)[:_SCANS]:
-            self._scan(before[[row] * len(places)], places[i[row]], places, apart)
+            self._scan(before[[row] * len(places)], int(places[i[row]]), places, apart)
 
     def _pairs(self, apart: Array, count: int) -> tuple[Array, Array]:
         """Pairs that still seem alike, above all those that a third place tells apart."""

@@ -28,7 +28,9 @@ _CHUNK = 1 << 20  # outputs
 
 
 class Tally(NamedTuple):
-    """Attributes:
+    """Counts of results.
+
+    Attributes:
     mismatches: Results whose bits differ, less `other_nans`.
     other_nans: Results that differ only in which NaN they are, for a unit that says that it does not know.
     """
@@ -83,7 +85,7 @@ def _on_gpu(device: str, seed: int, unit: Unit, form: Form, index: int, size: in
 
 
 def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, pool: Executor) -> Iterator[Check]:
-    """Each unit on `samples` hard dot products, rounded up to whole tiles, of the first form that is its instruction."""
+    """Each unit on `samples` hard dot products, rounded up to whole tiles, of the first form that fits it."""
 
     def key(x: Unit | Form) -> tuple[object, ...]:
         return x.instruction, x.k, x.formats if isinstance(x, Form) else formats_of(x)
@@ -97,7 +99,8 @@ def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, poo
         if form := running.get(key(unit)):
             own = list(itertools.islice(tallies, len(sizes)))
             example = min(filter(None, (each.example for each in own)), key=lambda x: len(str(x)), default=None)
-            yield Check(unit, form.name, Tally(*(sum(each[i] for each in own) for i in range(3)), example))  # type: ignore[arg-type, misc]
+            done, wrong, nans = np.sum([each[:3] for each in own], 0).tolist()
+            yield Check(unit, form.name, Tally(done, wrong, nans, example))
         else:
             yield Check(unit, "", None, "this GPU has no such instruction")
 

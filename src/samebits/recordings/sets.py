@@ -130,13 +130,9 @@ def _toolbox(results: Path) -> Recorded:
     for x, path in ((c, files[2]), (d, results)):
         if x.shape[1] != 1:
             raise BadFile(f"{path}: it has {x.shape[1]} words on each line, and should have one")
-    arrays = [
-        _words(x, f, str(path)) for x, f, path in ((a, fa, files[0]), (b, fb, files[1]), (d[:, 0], total, results))
-    ]
-    c = round_to(c[:, 0], total).view(total.word)
-    return _recorded(
-        str(results), results.stem[2:].rpartition("_")[0], "", Formats(fa, fb, total), *arrays[:2], c, arrays[2]
-    )
+    a, b, d = (_words(x, f, str(files[i])) for x, f, i in ((a, fa, 0), (b, fb, 1), (d[:, 0], total, 3)))
+    c, gpu = round_to(c[:, 0], total).view(total.word), results.stem[2:].rpartition("_")[0]
+    return _recorded(str(results), gpu, "", Formats(fa, fb, total), a, b, c, d)
 
 
 def _text_words(path: Path) -> Array:

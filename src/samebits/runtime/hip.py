@@ -16,6 +16,7 @@ import numpy as np
 from samebits.errors import Unavailable
 
 _PROPERTIES_BYTES = 1 << 13  # more than any release's hipDeviceProp_t
+_MULTIPROCESSORS = 63  # hipDeviceAttributeMultiprocessorCount
 _BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 
 
@@ -54,6 +55,7 @@ class Device:
         self.index, self.name = index, properties.value.decode(errors="replace") or "AMD GPU"
         self.architecture = target[0].decode() if target else "unknown"
         self.runtime = str(_made("hipRuntimeGetVersion", kind=ctypes.c_int).value)
+        self.multiprocessors = _made("hipDeviceGetAttribute", _MULTIPROCESSORS, index, kind=ctypes.c_int).value
         self.modules: dict[bytes, c_void_p] = {}
 
 
@@ -66,11 +68,15 @@ class Queue:
     def __init__(self, gpu: Device, cleanup: contextlib.ExitStack) -> None:
         self._gpu, self._cleanup = gpu, cleanup
 
-    def send(self, x: np.ndarray[Any, Any]) -> int:
-        address = _made("hipMalloc", c_size_t(max(x.nbytes, 1)))
+    def allocate(self, size: int) -> int:
+        address = _made("hipMalloc", c_size_t(max(size, 1)))
         self._cleanup.callback(_call, "hipFree", address)
-        _call("hipMemcpyHtoD", address, c_void_p(x.ctypes.data), c_size_t(x.nbytes))
         return int(address.value)
+
+    def send(self, x: np.ndarray[Any, Any]) -> int:
+        address = self.allocate(x.nbytes)
+        _call("hipMemcpyHtoD", c_void_p(address), c_void_p(x.ctypes.data), c_size_t(x.nbytes))
+        return address
 
     def download(self, host_address: int, address: int, size: int) -> None:
         _call("hipMemcpyDtoH", c_void_p(host_address), c_void_p(address), c_size_t(size))

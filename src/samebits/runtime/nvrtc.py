@@ -48,6 +48,10 @@ def version() -> tuple[int, ...]:
         raise Unavailable('NVRTC cannot be loaded; install the cuda extra, as in pip install ".[cuda]"') from None
 
 
+def release() -> str:
+    return ".".join(map(str, version()))
+
+
 def _compile(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
     nvrtc = bindings("nvrtc")
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
@@ -56,7 +60,7 @@ def _compile(source: str, headers: Mapping[str, str], architecture: str) -> byte
         options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
-            raise Unavailable(f"NVRTC {'.'.join(map(str, version()))} cannot compile for {architecture}")
+            raise Unavailable(f"NVRTC {release()} cannot compile for {architecture}")
         if status:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)

@@ -64,7 +64,7 @@ def hard_inputs(
 
 @in_default_fp_state
 def hard_operands(
-    kind: str, rng: Generator, formats: tuple[Format, Format, Format], batch: Shape, m: int, n: int, k: int
+    kind: str, rng: Generator, formats: tuple[Format, ...], batch: Shape, m: int, n: int, k: int
 ) -> tuple[Array, Array, Array]:
     a = _operand(kind, rng, (*batch, m, k), formats[0], k, is_c=False)
     b = _operand(kind, rng, (*batch, k, n), formats[1], k, is_c=False)

@@ -21,7 +21,7 @@ def summary(unit: Unit) -> str:
     parts = [f"widened to {unit.adder_formats[0]}, c last"] if isinstance(unit.arithmetic, Widened) else []
     parts.append("FMA chain" if rule == FusedSum(1) else f"{rule.kind.replace('_', ' ')} of {rule.block}")
     parts += ["interleaved"] * bool(unit.order)
-    parts += [f"{bits} bits"] if (bits := getattr(rule, "alignment_bits", None)) is not None else []
+    parts += [f"{bits} bits"] if (bits := getattr(rule, "alignment_bits", 400)) < 400 else []
     narrowed = f" to {unit.result_bits}" * (unit.result_bits < unit.accumulator.fraction_bits)
     return ", ".join([*parts, rule.rounding.replace("_", " ") + narrowed])
 

@@ -3,12 +3,13 @@
 //   LANES, THREAD, BLOCK      the lanes that issue one instruction together, and where this one is
 //   stage(b)                  puts B where the instruction reads it
 //   issue(a, b, d)            d += a b, between begin() and end(d)
-//   ROWS, COLUMNS             the accumulators that keep the unit busy
+//   ROWS, COLUMNS, SUMS, VARY how a loop keeps the unit busy
+//   HALF, FMAS                threads that give each scheduler one warp; FMAs in a turn
 
 struct Arguments {
   const Word *a, *b;
   Word* d;
-  long long turns, fma_turns, signs;
+  long long turns, fma_turns, half_load, signs;
 };
 
 template <int N> DEVICE void load(Word (&x)[N], const Word* from) {
@@ -46,29 +47,31 @@ DEVICE void repeat_instruction(Arguments x, Word (&b)[COLUMNS][B]) {
   Word all = 0;
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS * D; ++i) all ^= d[i / D / COLUMNS][i / D % COLUMNS][i % D];
-  x.d[BLOCK * 256 + THREAD] = all;
+  x.d[BLOCK * 2 * HALF + THREAD] = all;
 }
 
-DEVICE void repeat_fma(Arguments x) {
-  float sums[16];
+// Each FMA waits for the last one of its chain. Sixteen chains fill the ordinary cores, and two leave room.
+template <int CHAINS> DEVICE void repeat_fma(Arguments x) {
+  float sums[CHAINS];
   const float factor = 0.75f + THREAD * 0x1p-11f, term = 0.3f * THREAD;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) sums[i] = i;
+  for (int i = 0; i < CHAINS; ++i) sums[i] = i;
 #pragma unroll 1
   for (unsigned turn = 0; turn < unsigned(x.fma_turns); ++turn) {
 #pragma unroll
-    for (int i = 0; i < FMAS; ++i) sums[i % 16] = FMA(sums[i % 16], -factor, term);
+    for (int i = 0; i < FMAS; ++i) sums[i % CHAINS] = FMA(sums[i % CHAINS], -factor, term);
   }
 #pragma unroll
-  for (int i = 1; i < 16; ++i) sums[0] += sums[i];
-  x.d[BLOCK * 256 + THREAD] = Word(sums[0]);
+  for (int i = 1; i < CHAINS; ++i) sums[0] += sums[i];
+  x.d[BLOCK * 2 * HALF + THREAD] = Word(sums[0]);
 }
 
-// Blocks of 256 threads: the first half issue the instruction, and the second half FMAs.
+// The first half of a block issues the instruction, and the second half FMAs.
 KERNEL void loop(Arguments x) {
   Word b[COLUMNS][B];
 #pragma unroll
   for (int i = 0; i < COLUMNS; ++i) stage(b[i], x.b, i);
-  if (UNIFORM(THREAD / 128) == 0) repeat_instruction(x, b);
-  else repeat_fma(x);
+  if (UNIFORM(THREAD / HALF) == 0) repeat_instruction(x, b);
+  else if (x.half_load) repeat_fma<2>(x);
+  else repeat_fma<16>(x);
 }
