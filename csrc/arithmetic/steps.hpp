@@ -54,7 +54,7 @@ template <class A, class B> struct Step {
     if constexpr (kind == Kind::fused) d = fused(c);
     if constexpr (kind == Kind::tree) d = tree(c);
     if (!u.negative_zero) d += 0.0;
-    return any(d != d) ? d != d ? nan(c) : d : d;
+    return kind == Kind::tree && u.operand_nan ? d : with_nan_word(d, c, 0, u.block);
   }
 
  private:
@@ -155,15 +155,21 @@ template <class A, class B> struct Step {
       for (int k = 0; k < u.group; ++k) work[k] = round(product(first + k));
       for (int left = u.group / 2; left; left /= 2)
         for (int i = 0; i < left; ++i) work[i] = round(work[2 * i] + work[2 * i + 1]);
-      c = round(c + work[0]);
+      const Doubles d = round(c + work[0]);
+      c = u.operand_nan ? with_nan_word(d, c, first, u.group) : d;
     }
     return c;
   }
 
-  INLINE Doubles nan(Doubles c) const {
+  INLINE Doubles with_nan_word(Doubles d, Doubles c, int first, int count) const {
+    return any(d != d) ? d != d ? nan(c, first, count) : d : d;
+  }
+
+  INLINE Doubles nan(Doubles c, int first, int count) const {
     if (!u.operand_nan) return from_word(u.nan);
     Doubles products{}, sizes{};
-    for (int k = 0; k < u.block; ++k) products += product(k), sizes += magnitude(a(k).value) + magnitude(b(k).value);
+    for (int k = first; k < first + count; ++k)
+      products += product(k), sizes += magnitude(a(k).value) + magnitude(b(k).value);
     return sizes != sizes ? from_word(u.operand_nan) : (products == products) & (c != c) ? c : from_word(u.nan);
   }
 };

@@ -45,25 +45,6 @@ inline Floats round_to_odd(Floats x, Floats error) {
 
 inline Ints is_nan(Ints bits) { return (bits & magnitude_bits) > exponent_field; }
 
-// Rounding first to float32 does no harm to a sum of two values with 11 significant bits or fewer.
-void add(const Format& format, uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
-  const FpState state;
-  const bool narrow = format.fraction_bits < 23;
-  const Narrowing round(format, format.fraction_bits);
-  for (int i = 0; i < count; i += lanes) {
-    const Floats sum = load<Floats>(c + i) + load<Floats>(x + i);
-    store(c + i, is_nan(Ints(sum)) ? splat(int32_t(nan)) : Ints(narrow ? round.to_nearest(sum) : sum));
-  }
-}
-
-void multiply(uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
-  const FpState state;
-  for (int i = 0; i < count; i += lanes) {
-    const Ints product = Ints(load<Floats>(c + i) * load<Floats>(x + i));
-    store(c + i, is_nan(product) ? splat(int32_t(nan)) : product);
-  }
-}
-
 void narrow(const Format& format, uint32_t nan, uint32_t* c, int count) {
   const FpState state;
   const bool is_bf16 = format.exponent_bits == 8;
@@ -74,6 +55,24 @@ void narrow(const Format& format, uint32_t nan, uint32_t* c, int count) {
     const Ints near =
         is_bf16 ? Ints((x + 0x7fff + (x >> 16 & 1)) & 0xffff0000) : Ints(round.to_nearest(Floats(capped)));
     store(c + i, is_nan(Ints(x)) ? splat(int32_t(nan)) : near);
+  }
+}
+
+// Rounding first to float32 does no harm to a sum of two values with 11 significant bits or fewer.
+void add(const Format& format, uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
+  const FpState state;
+  for (int i = 0; i < count; i += lanes) {
+    const Ints sum = Ints(load<Floats>(c + i) + load<Floats>(x + i));
+    store(c + i, is_nan(sum) ? splat(int32_t(nan)) : sum);
+  }
+  if (format.fraction_bits < 23) narrow(format, nan, c, count);
+}
+
+void multiply(uint32_t nan, uint32_t* c, const uint32_t* x, int count) {
+  const FpState state;
+  for (int i = 0; i < count; i += lanes) {
+    const Ints product = Ints(load<Floats>(c + i) * load<Floats>(x + i));
+    store(c + i, is_nan(product) ? splat(int32_t(nan)) : product);
   }
 }
 

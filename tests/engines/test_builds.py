@@ -5,17 +5,24 @@ import pytest
 
 import samebits as sb
 from samebits.compiled import BUILDS
+from samebits.devices.device import Dots
+from samebits.devices.simulated import formats_of
+from samebits.formats.format import BF16
+from samebits.probes.inputs import Source, aim_at
+from samebits.units.arithmetic import Widened
 from tests.helpers import (
     DISTINCT_UNITS,
     EVERY_DISTINCT_UNIT,
     KINDS,
     assert_same_bits,
+    bits,
     hard_case,
     hard_inputs,
     label,
     normal,
     random_unit,
     seeded,
+    unit_to_probe,
 )
 
 A_FEW = [
@@ -91,6 +98,32 @@ def test_parameters_that_no_gpu_has(seed):
         assert_builds_agree(*hard_inputs(kind, rng, unit, 1, unit.k + 3, 3), unit, f"{kind} {unit.arithmetic}")
         x, y, c = hard_inputs(kind, rng, unit, 8, unit.k + 3, 70)
         assert_same_bits(sb.mma(x, y, c, unit=unit), on_the_general_path(x, y, c, unit), f"{kind} {unit.arithmetic}")
+
+
+@pytest.mark.parametrize("seed", [*range(64), *range(65, 400, 16), *range(71, 400, 8)])
+def test_chains_on_the_boundaries_of_a_units_own_rules(seed):
+    unit = unit_to_probe(seed)
+    source, k = Source(formats_of(unit), True, seeded(seed)), 2 * unit.k
+    dots = Dots.joined([source.dots(400 // k + 4, k, aim_at([unit])), source.corners(k)[-(200 // k + 4) :]])
+    assert_builds_agree(*(x.view(f.dtype) for x, f in zip(dots.tiles, formats_of(unit), strict=True)), unit)
+
+
+def test_each_tree_of_an_instruction_chooses_its_own_nan():
+    unit = sb.unit("mi250", "fp16").replace(nan=0x7FFFFFFF, operand_nan=0x7FE12345)
+    a, b = np.zeros((1, 8), np.float16), np.zeros((8, 1), np.float16)
+    a[0, 0], b[7, 0] = np.nan, np.inf
+    assert bits(sb.mma(a, b, unit=unit)) == 0x7FFFFFFF
+    assert_builds_agree(a, b, None, unit)
+
+
+def test_a_widened_unit_rounds_large_bf16_sums():
+    unit = sb.unit("h100", "e4m3", instruction="mma")
+    unit = unit.replace(dtype="bf16", accumulator="bf16", arithmetic=Widened(BF16, unit.sum))
+    a, b = np.zeros((1, 64)), np.ones((64, 1))
+    a[0, ::32] = 3 * 2.0**111
+    a, b, c = (sb.cast(x, "bf16") for x in (a, b, np.full((1, 1), 2.0**120)))
+    assert float(sb.mma(a, b, c, unit=unit)[0, 0]) == 2.0**120 + 2.0**114
+    assert_builds_agree(a, b, c, unit)
 
 
 @pytest.mark.parametrize("unit", [u for u in EVERY_DISTINCT_UNIT if u not in DISTINCT_UNITS], ids=label)

@@ -83,9 +83,15 @@ class Source:
         count, size = 320, min(k, 2)
         a, b = (self.rng.choice(_extremes(f), (count, size)) for f in (fa, fb))
         a[::2, 1:] = b[::2, 1:] = 0
-        places = (self.rng.integers(0, k, (count, 1)) + np.arange(size) * self.rng.choice([1, -1], (count, 1))) % k
+        steps = self.rng.choice([1, -1], (count, 1)) * self.rng.integers(1, self.rng.choice([2, max(2, k)], (count, 1)))
+        places = (self.rng.integers(0, k, (count, 1)) + np.arange(size) * steps) % k
         c = self.rng.choice(_extremes(total), count) * self.takes_c
         return Dots.joined([self.zeros(k), Dots(a, b, c).at(places, k)])
+
+    def endings(self, count: int, k: int) -> Dots:
+        """Terms in the last places alone, on which it shows whether zeros follow to fill an instruction."""
+        size = min(k, 2)
+        return Dots.of(self.terms((count, 1, 1), size, Aim())).at(np.arange(k - size, k)[None], k)
 
     def mutants(self, parents: Dots, count: int) -> Dots:
         return mutants(parents, count, self.formats, self.takes_c, self.rng)

@@ -1,24 +1,26 @@
 """From a device to a verdict: the checks, tests and searches, in order."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from samebits.devices.device import Device, DeviceError, Dots, same_or_nan, values, words
 from samebits.devices.function import Function
-from samebits.devices.simulated import emulate, predict
+from samebits.devices.simulated import predict
 from samebits.probes import findings, shipped
 from samebits.probes.features import feature_tests, low_bits_count
-from samebits.probes.inputs import Source, aim_at
+from samebits.probes.inputs import Source
 from samebits.probes.lenient import Lenient
-from samebits.probes.period import LONG, find_period
+from samebits.probes.period import find_period, other_lengths, pieces
 from samebits.probes.refine import Refinement, Unsteady, check_repeats, smallest
 from samebits.probes.result import Example, Finding, Probe
 from samebits.probes.tree import summation_tree
 from samebits.units.unit import Unit
 
 _NO_C_LENGTH = 24  # with no c, sums are at least this long, so that their first terms can stand for one
+_PERIODS_TRIED = 4
 
 
 def probe_device(device: Device, seed: int = 0) -> Probe:
@@ -50,6 +52,7 @@ class _Inquiry:
         self.raw, self.device, self.source = device, Lenient(device), source
         self.usual = device.usual_k if isinstance(device, Function) else device.k or 0
         self.found: dict[str, Finding] = {}
+        self._shown: list[Finding] = []
 
     def _note(self, more: Iterable[Finding]) -> None:
         """A later finding replaces an earlier one, and keeps its example if it has none."""
@@ -68,8 +71,23 @@ class _Inquiry:
         self._check_repeats(["wide range", "cancelling", "ties", "normal"])
         self._check_places()
 
+        clues: list[Dots] = []
         period = raw.k or find_period(device, self.source)
-        k = period or usual
+        while True:
+            refinement = self._refined(period)
+            held, wrong = self._settle(refinement)
+            if not (wrong and period and raw.takes_c) or len(clues) == _PERIODS_TRIED:
+                break
+            clues.append(wrong)
+            if (other := find_period(device, self.source, clues)) in (None, period):
+                break
+            period = other
+        if (order := refinement.structure.order) != sorted(order):
+            self._note(feature_tests(raw, order))
+        return self._verdict(refinement, held, wrong) if refinement.confirmed else self._undetermined(refinement)
+
+    def _refined(self, period: int | None) -> Refinement:
+        raw, device, k = self.raw, self.device, period or self.usual
         length = k if raw.k or raw.takes_c or not period else k * max(2, -(-_NO_C_LENGTH // k))
         refinement = Refinement(device, self.source, k, length)
         refinement.run()
@@ -77,9 +95,25 @@ class _Inquiry:
             device.one_nan = True
             refinement = Refinement(device, self.source, k, length)
             refinement.run()
-        if (order := refinement.structure.order) != sorted(order):
-            self._note(feature_tests(raw, order))
-        return self._verdict(refinement)
+        return refinement
+
+    def _settle(self, refinement: Refinement) -> tuple[int, Dots | None]:
+        """Revises a confirmed unit until it also gives its findings' examples, and the pieces of longer sums.
+
+        Gives the longest sum that it gets right, and a sum of another length that it gets wrong if there is one.
+        """
+        device, length = self.device, refinement.length
+        while refinement.confirmed:
+            self._shown = list(findings.of_unit(refinement.best, refinement.search, device))
+            doubts = [finding.example.dot for finding in self._shown if finding.example]
+            held, wrong = (length, None) if device.k else other_lengths(device, self.source, refinement.best, length)
+            if wrong and device.takes_c:
+                with contextlib.suppress(DeviceError):
+                    doubts += [piece for piece in pieces(device, length, wrong) if piece.k == length]
+            if not (doubts and refinement.refutes(Dots.joined(doubts))):
+                return held, wrong
+            refinement.run()
+        return length, None
 
     def _check_repeats(self, kinds: Iterable[str]) -> None:
         for kind in kinds:
@@ -116,45 +150,22 @@ class _Inquiry:
             text = "give other bits: all that is said here is of M = {} and N = {}".format(*function.tile)
             self._note([Finding("other shapes", text, None)])
 
-    def _verdict(self, refinement: Refinement) -> Probe:
-        if not refinement.confirmed:
-            return self._undetermined(refinement)
-        unit, device, count, held = refinement.best, self.device, refinement.confirmed, refinement.length
-        shown = list(findings.of_unit(unit, refinement.search, device))
-        witnesses = [finding.example.dot for finding in shown if finding.example]
-        if witnesses and refinement.refutes(Dots.joined(witnesses)):
-            refinement.run()
-            return self._verdict(refinement)
-        self._note(shown)
-        for length, wrong in self._other_lengths(unit, held) if device.k is None else ():
-            if wrong:
-                reason = (
-                    f"One unit gives its bits at K = {held}, but not at K = {length}, so its arithmetic depends on the "
-                    f"sum's length. The findings are of the first; with k={held}, the probe verifies that alone."
-                )
-                return Probe("", "undetermined", reason, counterexample=self._example(unit, wrong), closest=unit)
-            held = max(held, length)
-        checked = f"{count:,} fresh hard dot products" + f", and sums as long as {held}" * (held > refinement.length)
+    def _verdict(self, refinement: Refinement, held: int, wrong: Dots | None) -> Probe:
+        unit, device, count, length = refinement.best, self.device, refinement.confirmed, refinement.length
+        self._note(self._shown)
+        if wrong:
+            reason = (
+                f"One unit gives its bits at K = {length}, but not at K = {wrong.k}, so its arithmetic depends on the "
+                f"sum's length. The findings are of the first; with k={length}, the probe verifies that alone."
+            )
+            return Probe("", "undetermined", reason, counterexample=self._example(unit, wrong), closest=unit)
+        checked = f"{count:,} fresh hard dot products" + f", and sums as long as {held}" * (held > length)
         source = f"a probe of {device.name}, confirmed on {checked}" + f"; {device.caveat}" * bool(device.caveat)
         unit = dataclasses.replace(unit, architecture=device.architecture, instruction=device.instruction)
         unit = dataclasses.replace(unit, evidence="probed", source=source, unknown=device.unknown)
         reason = f"A unit with k = {unit.k} gave every bit of {checked}."
         reason += f" Not known: {unit.unknown}." * bool(unit.unknown)
         return Probe("", "verified", reason, unit, confirmed=count, same_as=shipped.same_as(unit, device.takes_c))
-
-    def _other_lengths(self, unit: Unit, length: int) -> Iterator[tuple[int, Dots | None]]:
-        """Longer sums and ragged ones, each with a dot product that the unit gets wrong if there is one."""
-        longer = [length << i for i in range(1, max(2, (LONG // length).bit_length()))]
-        for k in (*longer, 3 * length, 2 * length + 1, max(1, length - 1)):
-            kinds = ("cancelling", "wide range", "normal", "ties", "signed zeros")[: 5 if k <= 4 * length else 2]
-            tiles = [self.source.hard((1, *self.device.tile), k, kind) for kind in kinds]
-            a, b, c = map(np.concatenate, zip(*tiles, strict=True))
-            try:
-                dots = self.source.dots(max(32, 4096 // k), k, aim_at([unit]))
-                wrong = Dots.of((a, b, c), self.device.run(a, b, c) != emulate(unit, a, b, c))
-                yield k, Dots.joined([dots[self.device.dots(dots) != predict(unit, dots)], wrong])[:1] or None
-            except DeviceError:  # it takes no such length
-                continue
 
     def _undetermined(self, refinement: Refinement) -> Probe:
         unit, evidence, formats = refinement.best, refinement.search.evidence, self.device.formats

@@ -1,33 +1,52 @@
-"""The instruction's K of a device that takes sums of any length."""
+"""A device that takes sums of any length: its instruction's K, and whether one unit gives them all."""
 
-from collections.abc import Iterator
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
 
 from samebits.devices.device import Device, DeviceError, Dots, same_or_nan
-from samebits.probes.inputs import Source
+from samebits.devices.simulated import emulate, predict
+from samebits.probes.inputs import Source, aim_at
 from samebits.units.arithmetic import MAX_K
+from samebits.units.unit import Unit
 
-LONG = 1024
-"""No sum that tests a chain is much longer than this, or than two instructions."""
+_LONG = 1024  # no sum that tests a chain is much longer than this, or than two instructions
+_PRODUCTS, _SECONDS = 1 << 20, 0.25  # for each of the shorter chains; a slower device is asked for less
 
-_PERIODS = [*range(1, 129), *range(132, MAX_K + 1, 4)]
+# Powers of two first. A number still comes before all its multiples.
+_PERIODS: list[int] = sorted([*range(1, 129), *range(132, MAX_K + 1, 4)], key=lambda k: (k // (k & -k), k))
 _BEYOND_ANY_BLOCK = 160
 
 
-def find_period(device: Device, source: Source) -> int | None:
-    """The least K at which a sum can be cut, and carried on in another call, with no change to its bits."""
-    for k in _PERIODS if device.takes_c else _PERIODS[:128]:
+def find_period(device: Device, source: Source, clues: Sequence[Dots] = ()) -> int | None:
+    """The least K at which a sum can be cut, and carried on in another call, with no change to its bits.
+
+    `clues` are sums on which an earlier answer may have failed.
+    """
+    for k in (k for k in _PERIODS if device.takes_c or k <= 128):
         try:
-            if all(_cuts(device, k, dots) for dots in _trials(device, source, k)):
+            if all(_cuts(device, k, dots) for dots in _trials(device, source, k)) and all(
+                device.dots(pieces(device, k, clue)[-1]) == device.dots(clue) for clue in clues
+            ):
                 return k
         except DeviceError:  # it takes no such length
             continue
     return None
 
 
+def pieces(device: Device, k: int, dots: Dots) -> list[Dots]:
+    """Sums cut every k terms. Each piece's c is the device's result for the one before."""
+    found: list[Dots] = []
+    for first in range(0, dots.k, k):
+        c = device.dots(found[-1]) if found else dots.c
+        found.append(Dots(dots.a[:, first : first + k], dots.b[:, first : first + k], c))
+    return found
+
+
 def _trials(device: Device, source: Source, k: int) -> Iterator[Dots]:
     """Few at first, since most lengths fail at once."""
     short = 2 * k if device.takes_c else k * (1 + -(-_BEYOND_ANY_BLOCK // k))
-    long = k << max(1, (LONG // k).bit_length() - 1)
+    long = k << max(1, (_LONG // k).bit_length() - 1)
 
     def dense(count: int, length: int) -> Dots:
         return Dots.joined(Dots.of(source.hard((count, 1, 1), length, kind)) for kind in ("cancelling", "wide range"))
@@ -37,7 +56,7 @@ def _trials(device: Device, source: Source, k: int) -> Iterator[Dots]:
     yield source.dots(128, short)
     yield Dots.joined([source.dots(max(256, (1 << 15) // short), short), source.corners(short)[::2]])
     yield source.dots(128, short + k)
-    yield Dots.joined([source.dots(48, long), source.zeros(long)[::7]])
+    yield Dots.joined([source.dots(48, long), source.zeros(long)[::7], source.endings(64, long)])
 
 
 def _cuts(device: Device, k: int, dots: Dots) -> bool:
@@ -48,3 +67,30 @@ def _cuts(device: Device, k: int, dots: Dots) -> bool:
     else:
         first.a[:] = first.b[:] = 0
     return bool(same_or_nan(device.dots(dots), device.dots(rest), device.formats.accumulator).all())
+
+
+def other_lengths(device: Device, source: Source, unit: Unit, length: int) -> tuple[int, Dots | None]:
+    """The longest sum that was tried, of longer and ragged ones; and the first that the unit gets wrong."""
+    longer, held = [length << i for i in range(1, max(2, (_LONG // length).bit_length()))], length
+    for k in (*longer, 3 * length, 2 * length + 1, max(1, length - 1)):
+        with contextlib.suppress(DeviceError):  # it takes no such length
+            if wrong := next(filter(None, _misses(device, source, unit, k, k <= max(4 * length, 32))), None):
+                return held, wrong[:1]
+            held = max(held, k)
+    return held, None
+
+
+def _misses(device: Device, source: Source, unit: Unit, k: int, thorough: bool) -> Iterator[Dots]:
+    def missed(dots: Dots) -> Dots:
+        return dots[device.dots(dots) != predict(unit, dots)]
+
+    for kind in ("cancelling", "wide range", "normal", "ties", "signed zeros")[: 5 if thorough else 2]:
+        tiles = source.hard((1, *device.tile), k, kind)
+        yield Dots.of(tiles, device.run(*tiles) != emulate(unit, *tiles))
+    aim, start = aim_at([unit]), time.perf_counter()
+    yield missed(source.dots(max(32, 4096 // k), k, aim))
+    if thorough:
+        yield missed(Dots.joined([source.corners(k), source.endings(256, k)]))
+        for _ in range(8):
+            if time.perf_counter() < start + _SECONDS:
+                yield missed(source.dots(min(2048, _PRODUCTS // 8 // k + 8), k, aim))
