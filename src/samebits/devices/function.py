@@ -45,7 +45,10 @@ class Function(Device):
                 return
             except DeviceError as error:
                 errors.append(error)
-        raise next((error for error in errors if error.__cause__ is None), errors[0])
+        if answered := next((error for error in errors if error.__cause__ is None), None):
+            raise answered
+        hint = "; so it did for other shapes, and if it takes only one, k= and tile= name it" * (not (k and tile))
+        raise DeviceError(f"{errors[0]}{hint}")
 
     def _greet(self) -> None:
         (m, n), (fa, fb, total) = self.tile, self.formats
@@ -69,7 +72,7 @@ class Function(Device):
                 result = self._fn(*map(self._convert, arrays[: self._arity]))
         except Exception as error:
             odd = not all(np.isfinite(values(x, f)).all() for x, f in zip((a, b, c), self.formats, strict=True))
-            message = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            message = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")
             raise DeviceError(f"given {given}{' with Inf or NaN' * odd}, it raised {message}") from error
         try:
             d = to_numpy(_from_mlx(result), "its result")

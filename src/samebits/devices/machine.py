@@ -11,9 +11,9 @@ class Machine(ABC):
     """One GPU.
 
     Attributes:
-    name: The driver's name for the GPU.
-    architecture: What the compiler calls it.
-    versions: Of the software between samebits and it.
+        name: The driver's name for the GPU.
+        architecture: What the compiler calls it.
+        versions: Of the software between samebits and it.
     """
 
     back_end: str

@@ -31,12 +31,13 @@ class Datapath:
     """How an instruction is carried out.
 
     Attributes:
-    verdict: `emulated` is built from other instructions; `ordinary` is itself one of the ordinary cores'.
-    rate: In TFLOP/s, with operands that are already on the chip.
-    of_fp16: The rate over this instruction's best with fp16.
-    of_alu: The rate over the best that a loop of fp32 FMAs reached.
-    slowdown: The time of two equally long loops together, this one and one that half fills the ordinary cores,
-            over that of one. It is 1 if they share nothing, and 1.5 or more if this one needs all of those cores.
+        verdict: `emulated` is built from other instructions; `ordinary` is itself one of the ordinary cores'.
+        rate: In TFLOP/s, with operands that are already on the chip.
+        of_fp16: The rate over this instruction's best with fp16.
+        of_alu: The rate over the best that a loop of fp32 FMAs reached.
+        slowdown: The time of two equally long loops together, this one and one that half fills the ordinary cores,
+            over that of one: 1 if they overlap wholly, and 2 if not at all. An H100's native instructions contend
+            too, so no verdict rests on it.
     """
 
     verdict: Literal["native", "emulated", "ordinary", "undetermined"]

@@ -14,8 +14,9 @@ from samebits.probes.features import feature_tests, low_bits_count
 from samebits.probes.inputs import Source
 from samebits.probes.lenient import Lenient
 from samebits.probes.period import find_period, other_lengths, pieces
-from samebits.probes.refine import Refinement, Unsteady, check_repeats, smallest
+from samebits.probes.refine import Refinement, smallest
 from samebits.probes.result import Example, Finding, Probe
+from samebits.probes.steadiness import Unsteady, check_repeats, in_two_places, repeat, repeat_at_length
 from samebits.probes.tree import summation_tree
 from samebits.units.unit import Unit
 
@@ -26,19 +27,9 @@ _PERIODS_TRIED = 4
 def probe_device(device: Device, seed: int = 0) -> Probe:
     inquiry = _Inquiry(device, Source(device.formats, device.takes_c, np.random.default_rng(seed)))
     try:
-        found = inquiry.run()
+        found = inquiry.conclude()
     except DeviceError as error:
         found = failure("", error)
-    except Unsteady as twice:
-        where = "in another place of a tile," if twice.repeatable else "another run gave"
-        example = Example.of(device.formats, twice.dot, twice.first, twice.second, where)
-        if twice.repeatable:
-            reason = "An output's bits depend on its place, or on other rows and columns, so no one unit gives them."
-            reason += " The findings are of row 0 and column 0." * inquiry.device.first_place
-            found = Probe("", "undetermined", reason, counterexample=example)
-        else:
-            reason = "The same call gave different bits in two runs, so there is nothing to model."
-            found, inquiry.found = Probe("", "not repeatable", reason, counterexample=example), {}
     shown = tuple(inquiry.found[name] for name in findings.ORDER if name in inquiry.found)
     return dataclasses.replace(found, device=device.name, form=device.label, findings=shown, caveat=device.caveat)
 
@@ -60,15 +51,37 @@ class _Inquiry:
             old = self.found.get(new.feature, new)
             self.found[new.feature] = dataclasses.replace(new, example=new.example or old.example)
 
-    def run(self) -> Probe:
+    def conclude(self) -> Probe:
+        try:
+            found = self._run()
+        except Unsteady as twice:
+            found = self._unsteady(twice)
+        try:
+            if found.verdict == "undetermined":
+                repeat_at_length(self.raw, self.source, self.usual)
+        except Unsteady as twice:
+            found = self._unsteady(twice)
+        return found
+
+    def _unsteady(self, twice: Unsteady) -> Probe:
+        example = twice.example(self.raw)
+        if twice.repeatable:
+            reason = "A sum's bits change with its place in a call, or with what else is in it, so no unit gives them."
+            reason += " The findings are of row 0 and column 0." * self.device.first_place
+            return Probe("", "undetermined", reason, counterexample=example)
+        self.found = {}
+        reason = "The same call gave different bits in two runs, so there is nothing to model."
+        return Probe("", "not repeatable", reason, counterexample=example)
+
+    def _run(self) -> Probe:
         raw, device, usual = self.raw, self.device, self.usual
-        self._check_repeats(["normal"])
+        repeat(raw, self.source, usual, ["normal"])
         self._check_is_a_product()
         device.clean = low_bits_count(raw, usual)
         if isinstance(raw, Function):
             self._compare_shapes(raw)
         self._note(feature_tests(raw, range(usual)))
-        self._check_repeats(["wide range", "cancelling", "ties", "normal"])
+        repeat(raw, self.source, usual, ["wide range", "cancelling", "ties", "normal"])
         self._check_places()
 
         clues: list[Dots] = []
@@ -115,20 +128,13 @@ class _Inquiry:
             refinement.run()
         return length, None
 
-    def _check_repeats(self, kinds: Iterable[str]) -> None:
-        for kind in kinds:
-            tiles = self.source.hard((1, *self.raw.tile), self.usual, kind)
-            check_repeats(tiles, self.raw.run(*tiles), self.raw.run(*tiles))
-
     def _check_places(self) -> None:
         """One dot product in every place of a tile. If that matters, the findings are of the first place."""
-        dots, total = self._dense(2), self.raw.formats.accumulator
-        d = self.raw.run(*dots.filling(*self.raw.tile)).reshape(len(dots), -1)
-        if len(odd := np.argwhere(~same_or_nan(d, d[:, :1], total))):
+        first, other = in_two_places(self.raw, dots := self._dense(2))
+        if len(odd := np.flatnonzero(first != other)[:1]):
             self.device.first_place = True
             self._note([*feature_tests(self.device, range(self.usual)), *summation_tree(self.device, self.usual)])
-            i, place = odd[0]
-            raise Unsteady(dots[[i]], d[i, :1], d[i, [place]], repeatable=True)
+            raise Unsteady(dots[odd], first[odd], other[odd], repeatable=True)
 
     def _dense(self, each: int) -> Dots:
         kinds = ("normal", "cancelling", "wide range")
@@ -180,7 +186,10 @@ class _Inquiry:
         sample, expected = evidence[: refinement.first], predict(unit, wrong.dots)
         reason = f"No unit gives all its bits. The closest misses {sample.misses(unit):,} of {len(sample):,} hard sums"
         same_value = (values(wrong.d, total) == values(expected, total)) | same_or_nan(wrong.d, expected, total)
-        reason += ", in nothing but the sign of a zero." if same_value.all() else "."
+        given = (values(x, f).reshape(len(wrong), -1) for x, f in zip(wrong.dots.tiles, formats, strict=True))
+        finite = np.isfinite(np.column_stack([*given, values(wrong.d, total), values(expected, total)])).all(1)
+        reason += ", in nothing but the sign of a zero" * bool(same_value.all())
+        reason += ", and none that is free of Inf and NaN" * (not finite.any()) + "."
         plainest = (wrong if same_value.all() else wrong[~same_value]).plainest(3, formats).dots
         examples = [self._example(unit, plainest[[i]]) for i in range(len(plainest))]
         return Probe("", "undetermined", reason, counterexample=min(examples, key=lambda x: len(str(x))), closest=unit)

@@ -12,6 +12,7 @@ from samebits.probes import space
 from samebits.probes.evidence import Evidence
 from samebits.probes.inputs import TERMS, Aim, Source, aim_at
 from samebits.probes.search import Search
+from samebits.probes.steadiness import Unsteady, check_repeats
 from samebits.probes.structure import find_structure
 from samebits.recordings.shrink import shrink
 from samebits.units.unit import Unit
@@ -21,19 +22,6 @@ _POOL_DOTS, _POOL_PRODUCTS = 1 << 15, 1 << 21
 _CONFIRM_DOTS, _CONFIRM_PRODUCTS = 1 << 18, 1 << 24
 _CONFIRM_SECONDS = 1.0  # a slower device is asked for less, but always for some of every kind of input
 _ROUNDS = 60
-
-
-class Unsteady(Exception):
-    """One dot product gave two results: in two runs of the same call, or else in two places of a tile."""
-
-    def __init__(self, dot: Dots, first: Array, second: Array, *, repeatable: bool) -> None:
-        self.dot, self.first, self.second, self.repeatable = dot, first, second, repeatable
-
-
-def check_repeats(tiles: Tiles, first: Array, second: Array) -> None:
-    if (changed := first != second).any():
-        dot = Dots.of(tiles, changed.reshape(tiles[2].shape))[:1]
-        raise Unsteady(dot, first[changed][:1], second[changed][:1], repeatable=False)
 
 
 class Refinement:

@@ -31,8 +31,8 @@ class Tally(NamedTuple):
     """Counts of results.
 
     Attributes:
-    mismatches: Results whose bits differ, less `other_nans`.
-    other_nans: Results that differ only in which NaN they are, for a unit that says that it does not know.
+        mismatches: Results whose bits differ, less `other_nans`.
+        other_nans: Results that differ only in which NaN they are, for a unit that says that it does not know.
     """
 
     samples: int = 0
