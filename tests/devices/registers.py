@@ -29,7 +29,7 @@ def execute(form, layout, unit, a, b, c):
 class Registers(Machine):
     def __init__(self, gpu="hopper", back_end="cuda", layout=None):
         self.units, self.back_end, self.layout = architecture(gpu).units, back_end, layout
-        self.name, self.architecture, self.versions = f"Fake {gpu}", architecture(gpu).aliases[0], {"fake": "1"}
+        self.name, self.architecture, self.versions = f"Fake {gpu}", (*architecture(gpu).aliases, gpu)[0], {"fake": "1"}
 
     def issue(self, form, a, b, c):
         if not (unit := unit_for(form, self.units)) or not known_layout(form):

@@ -8,12 +8,6 @@ from tests.hardware import live
 from tests.helpers import KINDS, assert_same_bits, hard_inputs, label, seeded
 
 
-@pytest.fixture(scope="module")
-def hopper(torch):
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("no Hopper GPU")
-
-
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("unit", live.UNITS, ids=label)

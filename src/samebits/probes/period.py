@@ -70,11 +70,12 @@ def _cuts(device: Device, k: int, dots: Dots) -> bool:
 
 
 def other_lengths(device: Device, source: Source, unit: Unit, length: int) -> tuple[int, Dots | None]:
-    """The longest sum that was tried, of longer and ragged ones; and the first that the unit gets wrong."""
+    """The longest sum that was tried, of longer, shorter and ragged ones; and the first that the unit gets wrong."""
     longer, held = [length << i for i in range(1, max(2, (_LONG // length).bit_length()))], length
-    for k in (*longer, 3 * length, 2 * length + 1, max(1, length - 1)):
+    shorter = sorted({length - 1, length // 2, min(length - 1, 4)} - {0})
+    for k in (*longer, 3 * length, 2 * length + 1, *shorter):
         with contextlib.suppress(DeviceError):  # it takes no such length
-            if wrong := next(filter(None, _misses(device, source, unit, k, k <= max(4 * length, 32))), None):
+            if wrong := next(filter(None, _misses(device, source, unit, k, length < k <= max(4 * length, 32))), None):
                 return held, wrong[:1]
             held = max(held, k)
     return held, None

@@ -89,6 +89,7 @@ class Refinement:
             yield from map(search.escape, self._units[:2])
             if self.misses_only_nan_words(self._units[0]):
                 return
+            yield from map(search.sweep, self._units[:3])
             aim = aim_at(self._units[:2])
             self.structure = find_structure(self.device.dots, self.source, self.k, aim, self._clues(self._units[0]))
             yield from self._starts(self._units[0])

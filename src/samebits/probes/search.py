@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from samebits.probes import space
 from samebits.probes.evidence import Evidence
+from samebits.units.arithmetic import AlignedSum
 from samebits.units.unit import Unit
 
 _SAMPLE_PRODUCTS = 1 << 16
@@ -65,6 +66,17 @@ class Search:
         wrong, best = self.sample.against(unit, 48), self.score(unit)
         pairs = itertools.chain((two for _, two in self._pairs(unit)), self._variants(unit, "order", False))
         return next((self.fit(other) for other in self._mending(pairs, wrong) if self.score(other) < best), unit)
+
+    def sweep(self, unit: Unit) -> Unit:
+        """A fit after the best of every width, with every cut. In a very wide adder only the true one gains."""
+        wrong = self.sample.against(unit, 8)
+        if not isinstance(unit.sum, AlignedSum) or self.score(unit) > _NEW_MISSES * 4:
+            return unit
+        cuts = [unit, *self._variants(unit, "alignment_rounding", False)]
+        widths = space.all_numbers(unit, "alignment_bits")
+        others = filter(None, (space.changed(each, "alignment_bits", bits) for each in cuts for bits in widths))
+        misses = {other: self._misses(wrong, other) for other in others}
+        return self.fit(min([unit, *sorted(misses, key=misses.__getitem__)[:24]], key=self.score))
 
     def kicks(self, unit: Unit) -> Iterator[Unit]:
         """Fits with one field held elsewhere while the others adapt to it."""

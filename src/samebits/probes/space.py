@@ -47,7 +47,7 @@ def starts(formats: Formats, order: Sequence[int], sizes: Sequence[int], like: U
     rules: list[Arithmetic] = [
         FusedSum(group),
         RoundedTree(tree & -tree),
-        AlignedSum(group, 300 if like and isinstance(like.sum, FusedSum) else 24),
+        AlignedSum(group, 24),
         Widened(_common(formats.a, formats.b), AlignedSum(group, 24)),
         GroupedSum(math.lcm(block, group), group, 24, 28),
         *([] if larger or group == 1 else [GroupedSum(group, 1, 24, 28)]),
