@@ -59,7 +59,7 @@ def test_hip(target, name, expected):
     form = next(form for form in forms_for(target) if form.name.startswith(name))
     assert machine_code(target, form) == ("", [expected])
     assembly, code = hip.compiled(form, target)
-    assert code.startswith(b"\x7fELF")
+    assert (code[:4], code[8]) == (b"\x7fELF", 3)  # the ABI version of code objects of version 5
     assert set(re.findall(r"private_segment_fixed_size: (\d+)", assembly)) == {"0"}
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import samebits as sb
 from samebits.devices import hip, metal
-from samebits.devices.forms import forms
+from samebits.devices.forms import forms, known_layout
 from samebits.devices.instruction import Instruction
 from samebits.errors import Refused
 from samebits.runtime import hip as runtime
@@ -87,10 +87,21 @@ def test_hip(amd):
         hip.Hip()
 
 
+def tiled(rows, columns):
+    """The row and column of each lane's elements, if the 8 x 8 fragment repeats."""
+    one = np.stack([*known_layout(SIMDGROUP)[0].d.places.values()][1:], axis=-1)
+    return np.concatenate([np.add(one, (i, j)) for i in range(0, rows, 8) for j in range(0, columns, 8)], axis=1)
+
+
+TILED = {"a": tiled(16, 16), "b": tiled(16, 32), "d": tiled(16, 32)}
+
+
 @pytest.fixture
 def apple(monkeypatch):
     def metal_kernel(name, input_names, output_names, source, header):
         assert re.fullmatch(r"\w+", name)
+        if "get_multidimensional_index" in source:
+            return lambda **_: [np.concatenate([TILED[x] for x in "abd"], axis=1).ravel()]
         assert all(f"{each}[lane * " in source for each in input_names + output_names)
         if "MetalPerformancePrimitives" in header:
             raise_later = RuntimeError("Unable to build metal library\nerror: file not found")
@@ -117,6 +128,11 @@ def apple(monkeypatch):
 def test_metal(apple):
     assert_gives(Instruction(apple, SIMDGROUP), sb.unit("m4", "fp16"))
     with pytest.raises(Refused, match="file not found"):
-        Instruction(apple, apple.forms()[0])
+        Instruction(apple, apple.forms()[-1])
+    assert (apple.forms()[0], apple.forms()[-1].instruction) == (SIMDGROUP, "matmul2d")
+    assert (
+        apple.loaded_layout(apple.forms()[-1]).a.formulas()["k"]
+        == "e % 2 + 2 * (lane % 2) + 4 * (lane // 8 % 2) + 8 * (e // 2 % 2)"
+    )
     for form in apple.forms():
         assert not re.search(r"{\w+}", "".join(metal.source(form)))

@@ -12,8 +12,6 @@ from samebits.devices import ptx
 from samebits.devices.forms import Form
 from samebits.devices.kernels import CompiledMachine, Launcher, kernel_lines
 from samebits.errors import Unavailable, optional
-from samebits.formats.arrays import Array
-from samebits.formats.format import E2M1
 from samebits.runtime import cuda, nvrtc
 from samebits.units.layout import AXES, Fragment, Layout
 
@@ -50,11 +48,6 @@ class Cuda(CompiledMachine):
 
     def launcher(self) -> contextlib.AbstractContextManager[Launcher]:
         return cuda.queue(index=self._gpu.index)
-
-    def issue(self, form: Form, a: Array, b: Array, c: Array) -> Array:
-        """In its byte, a 4-bit value lies in bits 5 to 2."""
-        a, b = (x << 2 if format == E2M1 else x for x, format in zip((a, b), form.formats, strict=False))
-        return super().issue(form, a, b, c)
 
     def loaded_layout(self, form: Form) -> Layout | None:
         return Layout(*(self._loaded(form, operand) for operand in AXES)) if form.instruction == "wmma" else None

@@ -13,7 +13,7 @@ from samebits.devices.device import DeviceError, words
 from samebits.devices.forms import Form
 from samebits.devices.machine import Machine
 from samebits.formats.arrays import Array
-from samebits.formats.format import Format
+from samebits.formats.format import E2M1, Format
 
 _FMAS = 128  # in a turn of the FMA loop
 _BLOCKS_EACH = 12  # for each multiprocessor: whole waves, however many fit at once
@@ -100,6 +100,7 @@ class CompiledMachine(Machine):
         return form
 
     def issue(self, form: Form, a: Array, b: Array, c: Array) -> Array:
+        a, b = _placed(a, form.formats.a), _placed(b, form.formats.b)
         return self.launch(form, "once", len(c), a, b, np.array(c, order="C"))
 
     def launch(self, form: Form, kernel: str, blocks: int, a: Array, b: Array, d: Array) -> Array:
@@ -117,13 +118,18 @@ class CompiledMachine(Machine):
     def loop(self, form: Form, turns: int, fma_turns: int, shared: bool) -> tuple[float, int, int]:
         form, blocks, half = self.looped(form), self.multiprocessors * (1 if shared else _BLOCKS_EACH), _half(form)
         fa, fb, _ = form.formats
-        signs = np.full(8, fa.sign_bit << fa.padding, fa.word).view(np.int64)[0]
+        signs = _placed(np.full(8, fa.sign_bit << fa.padding, fa.word), fa).view(np.int64)[0]
         with self.launcher() as queue:
-            operands = [queue.send(_noise(format)) for format in (fa, fb)]
+            operands = [queue.send(_placed(_noise(format), format)) for format in (fa, fb)]
             argument = [*operands, queue.allocate(blocks * 2 * half * 8), turns, fma_turns, shared, int(signs)]
             seconds = queue.timed(self.code(form), "loop", blocks, 2 * half, argument)
         each = busy(form).rows * busy(form).columns * form.products * form.m * form.n * form.k
         return seconds, blocks * (half // form.lanes) * each * turns, blocks * half * _FMAS * fma_turns
+
+
+def _placed(x: Array, format: Format) -> Array:
+    """In its byte, a 4-bit value lies in bits 5 to 2."""
+    return x << 2 if format == E2M1 else x
 
 
 @functools.cache

@@ -4,10 +4,12 @@ import re
 
 import numpy as np
 
+from samebits.devices.device import DeviceError
 from samebits.devices.forms import Form
 from samebits.devices.machine import Machine
 from samebits.errors import Refused, Unavailable, optional
 from samebits.formats.arrays import Array
+from samebits.units.layout import AXES, Fragment, Layout
 
 _TYPES = {"fp16": "half", "bf16": "bfloat", "fp32": "float"}
 
@@ -21,6 +23,17 @@ for (int e = 0; e < {in_d}; ++e) z{elements}[e] = as_type<{td}>(c[lane * {in_d} 
 {issue}
 for (int e = 0; e < {in_d}; ++e) d[lane * {in_d} + e] = as_type<{word}>({td}(z{elements}[e]));
 """
+# A cooperative tensor says where its elements lie, as (column, row). Each lane gives those of x, y and z in turn.
+_PLACES = """\
+{declare}
+uint at = thread_index_in_simdgroup * 2 * ({in_a} + {in_b} + {in_d});
+const bool as_assumed = x.get_capacity() == {in_a} && y.get_capacity() == {in_b} && z.get_capacity() == {in_d};
+""" + "".join(
+    f"for (ushort e = 0; e < {{in_{operand}}}; ++e)\n"
+    f"  for (int i = 1; i >= 0; --i) d[at++] = as_assumed ? int({name}.get_multidimensional_index(e)[i]) : -1;\n"
+    for operand, name in zip("abd", "xyz", strict=True)
+)
+_FIRST_WITH_MATRIX_UNITS = 17  # the M5's generation, from which MLX uses matmul2d
 _INSTRUCTIONS = {
     "simdgroup_matrix": {
         "header": "#include <metal_simdgroup_matrix>\n",
@@ -45,14 +58,14 @@ auto z = product.template get_destination_cooperative_tensor<
 }
 
 
-def source(form: Form) -> tuple[str, str]:
+def source(form: Form, body: str = _BODY) -> tuple[str, str]:
     """A kernel's header and body."""
     names: dict[str, object] = {"m": form.m, "n": form.n, "k": form.k}
     for operand, format in zip("abd", form.formats, strict=True):
         names |= {f"t{operand}": _TYPES[format.name], f"in_{operand}": form.slots(operand)[1]}
     parts = {part: text.format(**names) for part, text in _INSTRUCTIONS[form.instruction].items()}
     word = "ushort" if form.formats.accumulator.word.itemsize == 2 else "uint"
-    return parts["header"], _BODY.format(**names, **parts, word=word)
+    return parts["header"], body.format(**names, **parts, word=word)
 
 
 class Metal(Machine):
@@ -67,19 +80,41 @@ class Metal(Machine):
         self.name, self.architecture = str(about["device_name"]), str(about["architecture"])
         self.versions = {"MLX": mx.__version__}
 
+    def forms(self) -> list[Form]:
+        generation = re.search(r"_g(\d+)", self.architecture)
+        usual = "matmul2d" if generation and int(generation[1]) >= _FIRST_WITH_MATRIX_UNITS else "simdgroup_matrix"
+        return sorted(super().forms(), key=lambda form: form.instruction != usual)
+
     def issue(self, form: Form, a: Array, b: Array, c: Array) -> Array:
-        mx, (header, body) = self._mx, source(form)
-        inputs = [mx.array(x.reshape(-1)) for x in (a, b, c)]
-        kernel = mx.fast.metal_kernel(re.sub(r"\W+", "_", form.name), ["a", "b", "c"], ["d"], body, header)
+        return self._launch(form, _BODY, {"a": a, "b": b, "c": c}, c)
+
+    def loaded_layout(self, form: Form) -> Layout | None:
+        if form.instruction != "matmul2d":
+            return None
+        counts = [form.slots(operand)[1] for operand in AXES]
+        blank = np.zeros((1, form.lanes, sum(counts), 2), np.int32)
+        if (found := self._launch(form, _PLACES, {"c": blank}, blank)[0].astype(int)).min() < 0:
+            raise DeviceError("its cooperative tensors are not shared evenly among the lanes")
+        fragments = []
+        for operand, at in zip(AXES, np.split(found.transpose(2, 0, 1), np.cumsum(counts)[:2], axis=2), strict=True):
+            places = dict(zip(("product", *AXES[operand]), (0 * at[0], *at), strict=True))
+            fragments.append(Fragment(places, form.per_register(operand)))
+        return Layout(*fragments)
+
+    def _launch(self, form: Form, body: str, given: dict[str, Array], like: Array) -> Array:
+        """The output has the shape and type of `like`, which is the last input."""
+        mx, (header, text) = self._mx, source(form, body)
+        inputs = [mx.array(x.reshape(-1)) for x in given.values()]
+        name = re.sub(r"\W+", "_", " ".join([form.name, *given]))
         try:
-            (d,) = kernel(
+            (d,) = mx.fast.metal_kernel(name, list(given), ["d"], text, header)(
                 inputs=inputs,
-                output_shapes=[(c.size,)],
-                output_dtypes=[inputs[2].dtype],
-                grid=(32 * len(c), 1, 1),
+                output_shapes=[(like.size,)],
+                output_dtypes=[inputs[-1].dtype],
+                grid=(32 * len(like), 1, 1),
                 threadgroup=(32, 1, 1),
             )
             mx.eval(d)  # which is when it is compiled
         except RuntimeError as error:
             raise Refused(str(error)) from None
-        return np.array(d).reshape(c.shape)
+        return np.array(d).reshape(like.shape)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from samebits.errors import Refused, Unavailable
 
 _OPTIONS = ("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-std=c++17")
+_OLDER_RUNTIMES = "-mcode-object-version=5"  # the default needs ROCm 6.3
 
 
 class Compiled(NamedTuple):
@@ -44,7 +45,8 @@ def compiled(source: str, target: str) -> Compiled:
     with tempfile.TemporaryDirectory() as folder:
         run = functools.partial(_run, folder=folder)
         Path(folder, "k.hip").write_text(source, "utf-8")
-        run("clang", *_OPTIONS, f"--offload-arch={target}", "-O3", "-ffp-contract=off", "-S", "k.hip", "-o", "k.s")
+        options = (*_OPTIONS, _OLDER_RUNTIMES, f"--offload-arch={target}", "-O3", "-ffp-contract=off")
+        run("clang", *options, "-S", "k.hip", "-o", "k.s")
         run("clang", "-target", "amdgcn-amd-amdhsa", f"-mcpu={target}", "-c", "k.s", "-o", "k.o")
         run("ld.lld", "-shared", "k.o", "-o", "k.hsaco")
         return Compiled(Path(folder, "k.s").read_text("utf-8"), Path(folder, "k.hsaco").read_bytes())

@@ -22,13 +22,13 @@ _BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 
 @functools.cache
 def _library() -> Any:
-    """PyTorch's copy if it is loaded, since a process should have one."""
-    torch = sys.modules.get("torch")
-    folders = [Path(torch.__file__).parent / "lib"] if torch and torch.__file__ else []
-    folders.append(Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib"))
-    for name in (*(str(folder / "libamdhip64.so") for folder in folders), "libamdhip64.so"):
+    """The copy that is loaded already, such as PyTorch's, since a process should have one. Else ROCm's or a wheel's."""
+    names = [f"libamdhip64.so{version}" for version in ("", ".7", ".6", ".5")]
+    folders = [Path(os.environ.get("ROCM_PATH", "/opt/rocm")), *(Path(each, "_rocm_sdk_core") for each in sys.path)]
+    files = [*(str(folder / "lib" / name) for folder in folders for name in names), *names]
+    for name, mode in (*((name, os.RTLD_NOLOAD) for name in names), *((name, os.RTLD_LOCAL) for name in files)):
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(name)
+            return ctypes.CDLL(name, mode)
     raise Unavailable("HIP found no GPU: libamdhip64.so is not installed; it comes with ROCm")
 
 
