@@ -106,6 +106,9 @@ def test_a_plain_archive(run):
     a, b, c = np.load("a.npy"), np.load("b.npy"), np.ones((len(np.load("a.npy")), np.load("b.npy").shape[1]), "f4")
     np.savez("mine.npz", a=a, b=b, c=c, d=sb.mma(a, b, c, unit=sb.unit("mi300x", a.dtype)))
     assert run("validate --gpu mi300x mine.npz --json")["checks"][0]["mismatches"] == 0
+    np.savez("part.npz", **np.load("mine.npz"), **{"other.a": a})
+    run("validate --gpu mi300x part.npz", 2)
+    assert "no array 'other.b'" in run.err
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 
-def aligned(block, bits, rounding=np.trunc, floor=-1000, kept=23):
+def aligned(block, bits, rounding=np.trunc, floor=-1000, kept=23, carries=None):
     """Exact products and c on one grid, with NumPy. Float64 holds the sums if `bits` is 40 or less."""
 
     def exponent(x, least):
@@ -21,6 +21,11 @@ def aligned(block, bits, rounding=np.trunc, floor=-1000, kept=23):
             top = np.maximum((exponent(x, least) + exponent(y, least)).max(1), exponent(c, -126))
             step = np.ldexp(1.0, np.maximum(top, max(floor, -900)) - bits)
             total = (np.trunc(x * y / step[:, None]).sum(1) + np.trunc(c / step)) * step
+            total = (
+                np.where(np.isfinite(total), np.fmod(total, step * 2.0 ** (bits + carries)), total)
+                if carries
+                else total
+            )
             last = np.ldexp(1.0, np.maximum(exponent(total, -126), -126) - kept)
             c = (rounding(total / last) * last).astype(np.float32) + np.float32(0)
         return np.where(np.isnan(c), np.float32(np.nan), c)

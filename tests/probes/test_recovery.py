@@ -96,3 +96,11 @@ def test_a_box_of_one_shape_that_changes_its_arguments():
     assert "k= and tile= name it" in sb.probe(box, "fp16").reason
     unit = sb.probe(box, "fp16", k=12, tile=(6, 5)).unit
     assert (unit.k, unit.arithmetic) == (12, AlignedSum(4, 21))
+
+
+def test_a_box_that_takes_only_whole_blocks_of_an_odd_size():
+    def box(a, b, c):
+        assert len(b) % 11 == 0
+        return boxes.aligned(11, 26)(a, b, c)
+
+    assert sb.probe(box, "fp16").unit.arithmetic == AlignedSum(11, 26)

@@ -1,6 +1,7 @@
 """What is said of a box that no unit fits."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +41,7 @@ def assert_undetermined(found, box):
         (lambda a, b, c: c, "does not compute a matrix product: 1 x 1 [k=0] gives 0"),
         (lambda a, b, c: c + a.astype(float) @ b, "which is not a value of fp32"),
         (lambda a, b, c: PLAIN(np.asarray_chkfinite(a), b, c), "with Inf or NaN, it raised ValueError"),
+        (lambda a, b, c: sys.exit(0), "raised SystemExit"),
         (lambda a: a, "raised TypeError"),
     ],
 )
@@ -82,6 +84,27 @@ def test_a_box_that_is_a_unit_but_for_one_rare_input():
         return PLAIN(a, b, np.where(np.abs(c) < 2.0**-140, 0, c))
 
     assert_undetermined(sb.probe(box, "fp16", k=4), box)
+
+
+def test_an_adder_that_is_one_carry_short():
+    short = boxes.aligned(4, 24, carries=4)
+
+    def no_c(a, b, c=None):
+        return short(a, b, np.zeros((len(a), b.shape[1]), np.float32))
+
+    assert_undetermined(sb.probe(lambda a, b: no_c(a, b), "fp16"), no_c)
+    assert_undetermined(found := sb.probe(short, "fp16", k=4), short)
+    assert "miss their sum" in said(found)["carry bits"]
+
+
+def test_findings_claim_no_more_than_was_seen():
+    def box(a, b, c):
+        d = boxes.aligned(8, 20, np.ceil)(a, np.where(np.abs(b) < 2.0**-126, 0, b).astype(b.dtype), c)
+        return np.nan_to_num(d, nan=np.nan)
+
+    found = said(sb.probe(box, "bf16", k=32))
+    assert (found["subnormal operands"], found["result bits"][:11]) == ("kept in a, lost in b", "at least 20")
+    assert "final rounding" not in found
 
 
 def test_arithmetic_that_changes_with_k():

@@ -94,6 +94,8 @@ def doctor(
     from samebits.probes.card import tried
     from samebits.probes.doctor import examine, forms_for, machine_code
 
+    if device != "auto":
+        machines.machine(device)
     lines = list(examine())
     table: dict[str, dict[str, tuple[str, list[str] | None]]] = {}
     for name in options.items(target, "--target") if target else ():

@@ -1,5 +1,6 @@
 """The commands that question a device: `probe` and `validate`."""
 
+import contextlib
 import dataclasses
 import importlib
 import math
@@ -63,7 +64,7 @@ def probe(
     if function:
         if not dtype:
             raise BadValue("--function needs --dtype")
-        with progress(f"probing {function}"):
+        with progress(f"probing {function}"), contextlib.redirect_stdout(sys.stderr):
             fn = _imported(function)
             probes = [sb.probe(fn, dtype, b_dtype=b_dtype, accumulator=accumulator or "fp32", k=k, seed=seed)]
     elif simulate:
@@ -99,7 +100,7 @@ def _imported(spec: str) -> Any:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         for part in name.split("."):
             found = getattr(found, part)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadValue(f"cannot load {spec[:80]}: {type(error).__name__}: {error}") from None
     return found
 

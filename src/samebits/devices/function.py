@@ -19,6 +19,7 @@ from samebits.formats.format import BF16, FP16, FP32, format_of
 
 _TILES = ((16, 16), (64, 64), (16, 8), (64, 8), (128, 128), (8, 8), (1, 1))
 _LENGTHS = (32, 16, 64, 8, 128, 4)
+_OTHER_LENGTHS = (*range(17, 64), *range(3, 16))
 _WIDEST = 128
 
 
@@ -39,7 +40,8 @@ class Function(Device):
         self._side = 0  # of the square calls that carry dot products, where any shape gives the same bits
         self._may_reshape, errors = tile is None, []
         ways = itertools.product(_LENGTHS if k is None else [k], [tile] if tile else _TILES, _kinds(), _arities(fn))
-        for self.usual_k, self.tile, self._convert, self._arity in ways:
+        odd = itertools.product(_OTHER_LENGTHS * (k is None), [tile or _TILES[0]], _kinds(), _arities(fn))
+        for self.usual_k, self.tile, self._convert, self._arity in itertools.chain(ways, odd):
             try:
                 self._greet()
                 return
@@ -70,7 +72,7 @@ class Function(Device):
         try:
             with np.errstate(all="ignore"):
                 result = self._fn(*map(self._convert, arrays[: self._arity]))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             odd = not all(np.isfinite(values(x, f)).all() for x, f in zip((a, b, c), self.formats, strict=True))
             message = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")
             raise DeviceError(f"given {given}{' with Inf or NaN' * odd}, it raised {message}") from error

@@ -35,11 +35,13 @@ class Bench:
         self.low = max(self.formats.a.min_exponent + self.formats.b.min_exponent, self.formats[2].min_exponent)
         self.high = min(sum(exponents(f)[1] for f in self.formats[:2]), exponents(self.formats[2])[1])
 
-    def ask(self, *terms: Term, c: float | None = None) -> Example | None:
-        """None if the formats or K cannot hold the sum. Where there is no c, it is a first product."""
+    def ask(self, *terms: Term, c: float | None = None, last: bool = False) -> Example | None:
+        """None if the formats or K cannot hold the sum. Where there is no c, it is a first product. The terms take
+        the first places, or the `last`, after which no block of zeros can cut the result again."""
         if c is not None and not self.device.takes_c:
             terms, c = (c, *terms), None
-        dot = _built(self.formats, terms, 0.0 if c is None else c, self.order)
+        turn = -len(terms) * last
+        dot = _built(self.formats, terms, 0.0 if c is None else c, self.order[turn:] + self.order[:turn])
         return Example.of(self.formats, dot, self.device.dots(dot)) if dot else None
 
     def ends(self, gap: int) -> tuple[float, float]:
@@ -127,17 +129,25 @@ def _operands(bench: Bench) -> Iterator[Finding]:
 
 def _subnormals(bench: Bench) -> Iterator[Finding]:
     fa, fb, total = bench.formats
-    least, scale = 2.0**fa.min_exponent, 2.0 ** min(-fa.min_exponent + 1, exponents(fb)[1])
-    trials = {
-        "subnormal operands": (bench.ask((least / 2, scale)), bench.ask((least, scale / 2)), least / 2 * scale),
-    }
+    operands = {}
+    for side, own, other in (("a", fa, fb), ("b", fb, fa)):
+        least, scale = 2.0**own.min_exponent, 2.0 ** min(-own.min_exponent + 1, exponents(other)[1])
+        pairs = [pair if side == "a" else pair[::-1] for pair in ((least / 2, scale), (least, scale / 2))]
+        operands[f"in {side}"] = bench.ask(pairs[0]), bench.ask(pairs[1]), least / 2 * scale
     least = 2.0**total.min_exponent
-    trials["subnormal results"] = bench.ask(c=least / 2), bench.ask(c=least), least / 2
-    for feature, (example, control, exact) in trials.items():
-        if example and example.value == exact:
-            yield Finding(feature, "kept", example)
-        elif example and example.value == 0 and control and control.value:
-            yield Finding(feature, "lost, where a normal number is not", example)
+    results = {"from a product": (bench.ask(least / 2), bench.ask(least), least / 2)}
+    results |= {"as c": (bench.ask(c=least / 2), bench.ask(c=least), least / 2)} if bench.device.takes_c else {}
+    for feature, trials in (("subnormal operands", operands), ("subnormal results", results)):
+        seen = {}
+        for where, (example, control, exact) in trials.items():
+            if example and (example.value == exact or (example.value == 0 and control and control.value)):
+                seen[where] = "kept" if example.value else "lost", example
+        if seen:
+            word, example = max(seen.values(), key=lambda each: each[0])
+            alike = [each for each, _ in seen.values()] == [word] * len(trials)
+            yield Finding(
+                feature, word if alike else ", ".join(f"{x} {where}" for where, (x, _) in seen.items()), example
+            )
 
 
 def _widths(bench: Bench) -> Iterator[Finding]:
@@ -147,7 +157,7 @@ def _widths(bench: Bench) -> Iterator[Finding]:
 
     def added(gap: int) -> tuple[Example | None, float]:
         big, small = bench.ends(gap)
-        return bench.ask(small, c=big), big + small
+        return bench.ask(small, c=big, last=True), big + small
 
     # Neighbours may go to different running sums, in which case nothing is lost: then try farther ones.
     sweeps = (_sweep(functools.partial(cancelled, stride), _WIDEST_GAP) for stride in (1, 2, 4, 8))
@@ -157,20 +167,20 @@ def _widths(bench: Bench) -> Iterator[Finding]:
     if example:
         reach = f"a term {bits} bits below the largest outlives its cancellation"
         yield Finding(
-            "accumulator width", f"{reach}, and {'no smaller one' if lost else 'no wider gap was tried'}", example
+            "accumulator width", f"{reach}, and {'half of it does not' if lost else 'no wider gap was tried'}", example
         )
     bits, example, lost = _sweep(added, min(52, bench.formats.accumulator.fraction_bits + 1))
-    lost = lost or bits == 52
-    if example:
-        yield Finding("result bits", f"{'at least ' * (not lost)}{bits} fraction bits of a sum come out", example)
-    if lost and 2 <= bits < 52:
-        yield from _rounding(bench, bits)
+    rounding = list(_rounding(bench, bits)) if lost and 2 <= bits < 52 else []
+    if example:  # a term that is lost may have been cut on its way in, unless a longer sum is rounded there too
+        known = rounding or bits == bench.formats.accumulator.fraction_bits
+        yield Finding("result bits", f"{'at least ' * (not known)}{bits} fraction bits of a sum come out", example)
+    yield from rounding
 
 
 def _rounding(bench: Bench, bits: int) -> Iterator[Finding]:
     """Terms near 1 whose sum passes 4, so that its last two bits are lost after any alignment."""
     cases = [(sign, j) for sign in (1, -1) for j in (3, 1, 2, 6)]
-    examples = [bench.ask(sign * j * 2.0**-bits, (sign * 1.5, 1.5), c=sign * 1.75) for sign, j in cases]
+    examples = [bench.ask(sign * j * 2.0**-bits, (sign * 1.5, 1.5), c=sign * 1.75, last=True) for sign, j in cases]
     for mode in ROUNDINGS:
         sums = (to_multiple(Number(sign < 0, (4 << bits) + j, -bits), 2 - bits, mode) for sign, j in cases)
         if all(seen and seen.value == math.ldexp(x.signed, x.scale) for seen, x in zip(examples, sums, strict=True)):
@@ -178,12 +188,14 @@ def _rounding(bench: Bench, bits: int) -> Iterator[Finding]:
 
 
 def _carries(bench: Bench) -> Iterator[Finding]:
-    count = len(bench.order)
-    if example := bench.ask(*[(1.5, 1.5)] * count):
-        exact = 2.25 * count
-        whole = f"none is lost: {count} products of 2.25 are summed exactly"
-        other = f"{count} products of 2.25 do not give {exact:g}"
-        yield Finding("carry bits", whole if example.value == exact else other, example)
+    x, y, c = (2 - 2.0**-format.fraction_bits for format in bench.formats)
+    count, c = len(bench.order), c * bench.device.takes_c
+    if example := bench.ask(*[(x, y)] * count, c=c or None):
+        near = abs(example.value - (count * x * y + c)) < 2
+        terms = f"{count} products of the largest significands" + " and a c near 2" * bool(c)
+        yield Finding(
+            "carry bits", f"none is lost from {terms}" if near else f"{terms} miss their sum by 2 or more", example
+        )
 
 
 def _where_c_enters(bench: Bench) -> Iterator[Finding]:

@@ -62,8 +62,9 @@ class Source:
         self.formats, self.takes_c, self.rng = formats, takes_c, rng
 
     def dots(self, count: int, k: int, aim: Aim = Aim()) -> Dots:  # noqa: B008
-        """Mostly sparse sums, then dense ones, then some of every kind of `hard_inputs`; shuffled."""
+        """Mostly sparse sums, then dense and full ones, then some of every kind of `hard_inputs`; shuffled."""
         parts = [self.sparse((count - count // 4, 1, 1), k, aim), self.dense((count // 8, 1, 1), k, aim)]
+        parts += [self.full(count // 32 + 1, k, aim).tiles]
         parts += [self.hard((count // 8 // len(KINDS) + 1, 1, 1), k, kind) for kind in KINDS]
         joined = Dots.joined(Dots(a[:, 0], b[:, :, 0], c[:, 0, 0]) for a, b, c in parts)
         return joined[self.rng.permutation(len(joined))[:count]]
@@ -87,6 +88,17 @@ class Source:
         places = (self.rng.integers(0, k, (count, 1)) + np.arange(size) * steps) % k
         c = self.rng.choice(_extremes(total), count) * self.takes_c
         return Dots.joined([self.zeros(k), Dots(a, b, c).at(places, k)])
+
+    def full(self, count: int, k: int, aim: Aim) -> Dots:
+        """From some place on, products as near 4 as can be, on a running sum near 2: the most that an adder holds."""
+        rng, (fa, fb, total) = self.rng, self.formats
+        start = rng.integers(0, k, (count, 1)) * (rng.random((count, 1)) < (0.5 if self.takes_c else 1))
+        sign, rank = rng.choice([-1, 1], (count, 1)), np.arange(k)
+        if aim.order and k % len(aim.order) == 0:
+            rank += np.argsort(aim.order)[rank % len(aim.order)] - rank % len(aim.order)
+        almost = 2 - 2.0**-52
+        a, b = sign * almost * (rank >= start - 1), np.where(rank >= start, almost, 1.0 * (rank == start - 1))
+        return Dots(words(a, fa), words(b, fb), words((sign * almost * (start == 0))[:, 0] * self.takes_c + 0.0, total))
 
     def endings(self, count: int, k: int) -> Dots:
         """Terms in the last places alone, on which it shows whether zeros follow to fill an instruction."""

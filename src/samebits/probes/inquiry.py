@@ -184,12 +184,13 @@ class _Inquiry:
             raise Unsteady(some.dots[:1], some.d[:1], again[:1], repeatable=True)
 
         sample, expected = evidence[: refinement.first], predict(unit, wrong.dots)
+        sample = sample if sample.misses(unit) else evidence
         reason = f"No unit gives all its bits. The closest misses {sample.misses(unit):,} of {len(sample):,} hard sums"
         same_value = (values(wrong.d, total) == values(expected, total)) | same_or_nan(wrong.d, expected, total)
         given = (values(x, f).reshape(len(wrong), -1) for x, f in zip(wrong.dots.tiles, formats, strict=True))
         finite = np.isfinite(np.column_stack([*given, values(wrong.d, total), values(expected, total)])).all(1)
         reason += ", in nothing but the sign of a zero" * bool(same_value.all())
-        reason += ", and none that is free of Inf and NaN" * (not finite.any()) + "."
+        reason += ", and only where Inf or NaN goes in or comes out of one of the two" * (not finite.any()) + "."
         plainest = (wrong if same_value.all() else wrong[~same_value]).plainest(3, formats).dots
         examples = [self._example(unit, plainest[[i]]) for i in range(len(plainest))]
         return Probe("", "undetermined", reason, counterexample=min(examples, key=lambda x: len(str(x))), closest=unit)

@@ -16,6 +16,7 @@ _PRODUCTS, _SECONDS = 1 << 20, 0.25  # for each of the shorter chains; a slower 
 # Powers of two first. A number still comes before all its multiples.
 _PERIODS: list[int] = sorted([*range(1, 129), *range(132, MAX_K + 1, 4)], key=lambda k: (k // (k & -k), k))
 _BEYOND_ANY_BLOCK = 160
+_PATIENCE = 6.0  # seconds, after which only short periods are tried: a function may compile for each new shape
 
 
 def find_period(device: Device, source: Source, clues: Sequence[Dots] = ()) -> int | None:
@@ -23,7 +24,8 @@ def find_period(device: Device, source: Source, clues: Sequence[Dots] = ()) -> i
 
     `clues` are sums on which an earlier answer may have failed.
     """
-    for k in (k for k in _PERIODS if device.takes_c or k <= 128):
+    hurry = time.perf_counter() + _PATIENCE
+    for k in (k for k in _PERIODS if k <= 64 or time.perf_counter() < hurry):
         try:
             if all(_cuts(device, k, dots) for dots in _trials(device, source, k)) and all(
                 device.dots(pieces(device, k, clue)[-1]) == device.dots(clue) for clue in clues

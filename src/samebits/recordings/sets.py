@@ -57,9 +57,10 @@ def read_sets(path: Path, dtype: Format | None, accumulator: Format | None) -> I
 def _archive(path: Path, dtype: Format | None, accumulator: Format | None) -> Iterator[Recorded]:
     try:
         with zipfile.ZipFile(path) as archive:
-            entries = [entry[:-5] for entry in archive.namelist() if re.fullmatch(r"(.*\.)?d\.npy", entry)]
+            entries = dict.fromkeys(x[:-5] for x in archive.namelist() if re.fullmatch(r"(.*\.)?[abcd]\.npy", x))
     except (zipfile.BadZipFile, RuntimeError, UnicodeError):
-        raise BadFile(f"{path}: it is not a .npz archive, and its name is not like d_A100_fp32.txt") from None
+        other = "it is not a .npz archive, and its name is not like d_A100_fp32.txt"
+        raise BadFile(f"{path}: {'it is truncated or damaged' if path.suffix == '.npz' else other}") from None
     if not entries:
         raise BadFile(f"{path}: it has no arrays named a, b, c and d, or NAME.a, NAME.b, NAME.c and NAME.d")
     for prefix in entries:
