@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from samebits.explaining.report import Explanation
     from samebits.probes.probe import probe
     from samebits.probes.result import Probe
+    from samebits.probes.validation import validate
+    from samebits.recordings.diff import diff
+    from samebits.recordings.launching import launch
+    from samebits.recordings.reducing import shrink
+    from samebits.recordings.replay import replay
+    from samebits.recordings.session import record
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,20 +46,28 @@ __all__ = [
     "capture_plans",
     "cast",
     "compat",
+    "diff",
     "explain",
+    "launch",
     "matmul",
     "mma",
     "multiword_matmul",
     "plan_for",
     "probe",
     "quantize",
+    "record",
+    "replay",
+    "shrink",
     "trace",
     "unit",
+    "validate",
 ]
 
 
 _LATER = {"capture_plans": "capture.session", "explain": "explaining.explain", "Explanation": "explaining.report"}
-_LATER |= {"probe": "probes.probe", "Probe": "probes.result"}
+_LATER |= {"probe": "probes.probe", "Probe": "probes.result", "validate": "probes.validation"}
+_LATER |= {"record": "recordings.session", "replay": "recordings.replay", "diff": "recordings.diff"}
+_LATER |= {"shrink": "recordings.reducing", "launch": "recordings.launching"}
 
 
 def __getattr__(name: str) -> Any:

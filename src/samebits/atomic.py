@@ -16,10 +16,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # write through a link, not over it
     draft = target.with_name(f".samebits-{os.urandom(6).hex()}.part")
     try:
-        with draft.open("xb") as stream:
+        with (nameless := _nameless(target.parent)) or draft.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+            if nameless:  # with a descriptor for its folder, Python asks the system to follow the link
+                os.link(f"/proc/self/fd/{stream.fileno()}", draft, src_dir_fd=stream.fileno(), follow_symlinks=True)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
@@ -28,3 +30,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _nameless(folder: Path) -> BinaryIO | None:
+    """On Linux, a file that leaves nothing behind if the process is killed before it is whole."""
+    with contextlib.suppress(AttributeError, OSError):
+        if Path("/proc/self/fd").is_dir():
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None

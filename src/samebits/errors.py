@@ -43,6 +43,14 @@ def listed(items: Iterable[object], last: str = "or") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('h') else 's'}"
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """` (did you mean x?)`, or nothing when no known word is near."""
     import difflib

@@ -1,11 +1,12 @@
 """PyTorch's own matrix products on a device: which kernels they launch, and what they give."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Live:
         self.torch = torch = optional("torch", "torch")
         self.on_gpu = str(device).startswith("cuda")
         if self.on_gpu and not torch.cuda.is_available():
-            raise Unavailable("capturing plans needs a GPU that PyTorch can use; sb.plan_for needs none")
+            raise Unavailable("this needs a GPU that PyTorch can use; sb.plan_for and the emulator need none")
         try:
             self._anchor = torch.zeros(1, dtype=torch.float64, device=device)
         except (RuntimeError, AssertionError) as error:
@@ -46,24 +47,40 @@ class Live:
         return f", CUDA {cuda}"
 
     def launches(self, calls: Sequence[Call]) -> list[list[Launch]]:
-        """Each call's kernels; none where PyTorch refuses it or the profiler does not see them."""
-        groups: list[list[Launch]] = []
-        for event in self._profile(calls) if self.on_gpu else ():
-            if "FillFunctor<double>" in event["name"]:
-                groups.append([])
-            elif groups and "grid" in event["args"]:
-                groups[-1].append(Launch(event["name"], event["args"]["grid"], event["args"]["block"]))
-        return groups if len(groups) == len(calls) else [[] for _ in calls]
+        def issue(call: Call) -> None:
+            with self._trying():
+                self.mark()
+                self.product(call, *self._unset(call))
 
-    def _profile(self, calls: Sequence[Call]) -> list[dict[str, Any]]:
-        """One session serves all, since it is slow to start. Filling the anchor marks each call."""
-        profiler = self.torch.profiler
+        return self.profiled([functools.partial(issue, call) for call in calls])
+
+    def mark(self) -> None:
+        self._anchor.fill_(1)
+
+    def profiled(self, jobs: Sequence[Callable[[], None]]) -> list[list[Launch]]:
+        """The kernels that each job launches after its `mark`; none where PyTorch refuses it, the profiler does not
+        see them, or the program is using the profiler itself."""
+        groups: list[list[Launch]] = []
+        marked = False
+        for event in self._profile(jobs) if self.on_gpu and not self.torch.autograd._profiler_enabled() else ():
+            if "FillFunctor<c10::complex<double>" in event["name"]:
+                groups.append([])
+                marked = False
+            elif "FillFunctor<double>" in event["name"] and not marked:
+                marked = True
+            elif groups and marked and "grid" in event["args"]:
+                groups[-1].append(Launch(event["name"], event["args"]["grid"], event["args"]["block"]))
+        return groups if len(groups) == len(jobs) else [[] for _ in jobs]
+
+    def _profile(self, jobs: Sequence[Callable[[], None]]) -> list[dict[str, Any]]:
+        """One session serves all, since it is slow to start. Filling a complex number starts each job."""
+        profiler, start = self.torch.profiler, self._anchor.new_empty(1, dtype=self.torch.complex128)
         with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
             with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as session:
-                for call in calls:
-                    self._anchor.fill_(0)
-                    with contextlib.suppress(Refused), self._trying():
-                        self.product(call, *self._unset(call))
+                for job in jobs:
+                    start.fill_(1)
+                    with contextlib.suppress(Refused):
+                        job()
                 self.torch.cuda.synchronize(self._anchor.device)
             session.export_chrome_trace(str(path := Path(folder, "trace.json")))
             events = json.loads(path.read_bytes())["traceEvents"]
@@ -92,7 +109,7 @@ class Live:
             d = self.product(call, *operands)
             corner = d[(*[0] * len(_batch(call)), slice(len(sample.a)), slice(sample.b.shape[1]))]
             repeated = _repeat(corner, self.torch.empty_like(d))
-            return to_numpy(corner, "the result") if self.torch.equal(repeated, _words(d)) else None
+            return to_numpy(corner, "the result") if self.torch.equal(repeated, words_of(d)) else None
 
     def product(self, call: Call, a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any) -> Any:
         torch, out = self.torch, getattr(self.torch, call.out_dtype.type_name)
@@ -129,18 +146,24 @@ def _batch(call: Call) -> tuple[int, ...]:
     return (call.batch,) if call.batch > 1 else ()
 
 
-def _words(x: Any) -> Any:
+def words_of(x: Any) -> Any:
     return x.view(getattr(optional("torch", "torch"), f"int{8 * x.element_size()}"))
+
+
+def distinct(x: Any) -> Any:
+    """A tensor with the axes that repeat one value cut to length 1."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
 
 
 def _repeat(part: Any, whole: Any) -> Any:
     """Fills the whole with the part again and again along each axis, and returns its words."""
-    part, whole = _words(part), _words(whole)
+    part, whole = words_of(part), words_of(whole)
     for axis in range(-part.ndim, 0):
         if part.shape[axis] != whole.shape[axis]:
             index = optional("torch", "torch").arange(whole.shape[axis], device=whole.device) % part.shape[axis]
             part = part.index_select(axis, index)
-    return whole.copy_(part)
+    distinct(whole).copy_(part)
+    return whole
 
 
 def _first_line(error: Exception) -> str:

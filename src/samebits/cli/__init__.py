@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from samebits import __version__
-from samebits.cli import catalog, explaining, hardware, plans, probing, products, studies
+from samebits.cli import catalog, explaining, hardware, plans, probing, products, recordings, studies
 from samebits.cli.output import remark, take_notes
 from samebits.errors import SamebitsError
 
@@ -21,6 +21,9 @@ for command in (products.matmul, products.compare, products.trace, explaining.ex
     app.command()(command)
 for check in (probing.probe, probing.validate, hardware.layout, hardware.doctor):
     app.command()(check)
+app.command(context_settings={"allow_interspersed_args": False})(recordings.record)
+for step in (recordings.replay, recordings.diff, recordings.shrink):
+    app.command()(step)
 study = typer.Typer(help="Experiments on rounding error.")
 for experiment in (studies.multiword, studies.error):
     study.command()(experiment)
@@ -80,4 +83,5 @@ def _with_flags(message: str) -> str:
     """The library's advice names Python's arguments; here they are flags."""
     message = re.sub(r"round it with sb\.(cast|quantize).*", "pass --dtype to round it", message)
     message = re.sub(r"\bdtype=(?:'(\w+)')?", lambda found: f"--dtype {found[1] or ''}".strip(), message)
+    message = message.replace("run_code=True", "--run-code")
     return message.replace("out_dtype", "--out-dtype").replace("is b transposed?", "does b need --transpose-b?")

@@ -1,5 +1,6 @@
 """Arguments and flags that several commands share."""
 
+import math
 from typing import Annotated
 
 from typer import Argument, Option
@@ -30,6 +31,7 @@ OnlyBDtype = Annotated[str | None, Option(help="B's format, where it differs fro
 OnlyAccumulator = Annotated[str | None, Option(help="Only sums of this format.")]
 OnlyK = Annotated[int | None, Option("--k", help="Only this K.")]
 Workers = Annotated[int | None, Option(min=1, max=256, help="Processes. By default one for each CPU, up to 16.")]
+Dask = Annotated[str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster that has this scheduler.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -39,3 +41,13 @@ def items(given: list[str], flag: str) -> list[str]:
     if not found:
         raise BadValue(f"{flag} needs at least one value")
     return found
+
+
+def count(text: str, flag: str) -> int:
+    try:
+        number = float(text.replace(",", ""))
+    except ValueError:
+        number = math.nan
+    if not (1 <= number <= 1e11 and number.is_integer()):
+        raise BadValue(f"{flag} must be a whole number from 1 to 1e11, not {text[:40]!r}")
+    return int(number)

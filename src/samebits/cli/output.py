@@ -9,6 +9,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.text import Text
 
+from samebits.errors import printable as printable
 from samebits.plans.plan import Plan
 
 T = TypeVar("T")
@@ -30,10 +31,6 @@ def note(message: str) -> None:
 def take_notes() -> list[str]:
     notes, _notes[:] = list(dict.fromkeys(_notes)), []
     return notes
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def print_lines(text: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib
-import math
 import os
 import sys
 from collections import Counter
@@ -158,22 +157,24 @@ def validate(
     k: options.OnlyK = None,
     seed: Seed = 0,
     workers: options.Workers = None,
+    dask: options.Dask = None,
     as_json: options.Json = False,
 ) -> int:
     """Hold a GPU's units against this machine's GPU, or against recordings. Exits with 1 if any bit differs."""
+    from samebits.campaigns import chosen, dask_executor
     from samebits.devices import machines
     from samebits.probes import validation
-    from samebits.recordings.sets import read_sets
 
-    units, count = Selection.of(instruction, dtype, b_dtype, accumulator, k).units(gpu, units_of(gpu)), _count(samples)
-    if recordings:
-        formats = [as_format(name) if name else None for name in (dtype, accumulator)]
-        sets = (each for path in recordings for each in read_sets(path, *formats))
-        with progress("reading"):
-            checks, caveat = [validation.against_recording(units, each) for each in sets], ""
-    else:
-        caveat = machines.machine(device).caveat
-        with machines.workers(worker_count(workers, len(units) * count >> 21)) as pool:
+    units = Selection.of(instruction, dtype, b_dtype, accumulator, k).units(gpu, units_of(gpu))
+    count, caveat = options.count(samples, "--samples"), ""
+    local = machines.workers(1 if recordings else worker_count(workers, len(units) * count >> 21))
+    with dask_executor(dask) as executor, chosen(executor, local) as pool:
+        if recordings:
+            formats = [as_format(name) if name else None for name in (dtype, accumulator)]
+            with progress("reading"):
+                checks = list(validation.against_files(units, recordings, formats, pool))
+        else:
+            caveat = pool.submit(validation.offered, device).result()[1]
             checks = list(counted("checking", validation.against_gpu(units, device, count, seed, pool), len(units)))
     if not any(check.tally for check in checks):
         raise BadValue(f"nothing could be checked against {gpu}: {checks[0].remark}")
@@ -182,16 +183,6 @@ def validate(
     else:
         _print_checks(checks, caveat)
     return int(any(check.tally and check.tally.mismatches for check in checks))
-
-
-def _count(text: str) -> int:
-    try:
-        count = float(text.replace(",", ""))
-    except ValueError:
-        count = math.nan
-    if not (1 <= count <= 1e11 and count.is_integer()):
-        raise BadValue(f"--samples must be a whole number from 1 to 1e11, not {text[:40]!r}")
-    return int(count)
 
 
 def _check_data(check: "Check") -> dict[str, Any]:

@@ -64,17 +64,28 @@ def read_npz(path: Path, name: str | None, hint: Format | None) -> Array:
 
 
 def read_safetensors(path: Path, name: str | None) -> Array:
-    """The library checks the file. The bytes are read here, because its NumPy reader lacks fp8."""
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            name = choose(name, file.keys(), path)
-    except safetensors.SafetensorError as error:
-        raise BadFile(f"it is truncated, or its header does not match its contents ({error})") from None
+    """The bytes are read here, because the library's NumPy reader lacks fp8."""
     with path.open("rb") as stream:
-        entry = json.loads(_take(stream, int.from_bytes(_take(stream, 8), "little")))[name]
+        header, start = safetensors_header(path, stream)
+        entry = header[choose(name, header.keys() - {"__metadata__"}, path)]
         first, last = entry["data_offsets"]
-        stream.seek(first, os.SEEK_CUR)
+        stream.seek(start + first)
         return _array(stream, last - first, _safetensors_type(entry["dtype"]), tuple(entry["shape"]), "C")
+
+
+def safetensors_header(path: Path, stream: IO[bytes]) -> tuple[dict[str, Any], int]:
+    """Once the library has checked it against the file; and where the data starts."""
+    try:
+        with safetensors.safe_open(path, "np"):
+            stream.seek(0)
+            return json.loads(_take(stream, int.from_bytes(_take(stream, 8), "little"))), stream.tell()
+    except (safetensors.SafetensorError, RecursionError) as error:
+        raise BadFile(f"it is truncated, or its header does not match its contents ({error})") from None
+
+
+def safetensors_name(dtype: np.dtype[Any]) -> str:
+    named = (name for name, format in _SAFETENSORS_FORMATS.items() if format.type_name == dtype.name)
+    return next(named, "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}")
 
 
 def choose(name: str | None, names: Collection[str], path: Path) -> str:

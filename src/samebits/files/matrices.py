@@ -62,9 +62,7 @@ def _read(path: Path, name: str | None, hint: Format | None, note: Note) -> Arra
             return binary.read_safetensors(path, name)
         if start.startswith(b"MATLAB ") or (suffix == ".mat" and b"\0" in start[:8] and not start.startswith(b"\x89")):
             return matlab.read_mat(path, name, start)
-        for magic, reason in _NOT_READ.items():
-            if start.startswith(magic):
-                raise BadFile(reason)
+        refuse_other_kinds(start)
         is_npy = start.startswith(binary.NPY_MAGIC)
         if not is_npy and suffix in (".npy", ".npz"):
             raise BadFile(f"it is truncated, or is not a {suffix} file")
@@ -80,12 +78,22 @@ def _read(path: Path, name: str | None, hint: Format | None, note: Note) -> Arra
         return binary.read_npy(io.BytesIO(data), len(data), hint) if is_npy else text.read_text(data, note, name)
 
 
+def refuse_other_kinds(start: bytes) -> None:
+    for magic, reason in _NOT_READ.items():
+        if start.startswith(magic):
+            raise BadFile(reason)
+
+
 def check_destination(path: Path, ndim: int) -> None:
     """Refuses now what `write_matrix` would refuse after the work is done."""
     if path.suffix.lower() not in _SUFFIXES:
         raise BadFile(f"cannot write {path}: its name must end in {listed(_SUFFIXES)}")
     if path.suffix.lower() in _DELIMITERS and ndim > 2:
         raise BadFile(f"cannot write {path}: text holds one matrix, and this is a batch; use .npy or .safetensors")
+    check_folder(path)
+
+
+def check_folder(path: Path) -> None:
     try:
         if not path.parent.is_dir():
             raise BadFile(f"cannot write {path}: there is no folder {path.parent}")

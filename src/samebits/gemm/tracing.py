@@ -1,5 +1,6 @@
 """One dot product, step by step, for people to read."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ import numpy as np
 
 from samebits.compiled import in_default_fp_state
 from samebits.errors import BadValue
+from samebits.formats.arrays import Array
 from samebits.formats.casting import exactly, to_numbers
 from samebits.formats.format import Format
 from samebits.gemm.products import check_unit
 from samebits.gemm.shapes import result_shape
 from samebits.reference import dot
-from samebits.reference.numbers import Number, decode, encode, multiply, total
+from samebits.reference.numbers import ZERO, Number, decode, encode, multiply, total
 from samebits.reference.sums import Step
 from samebits.units.describe import ROUNDING_WORDS
 from samebits.units.unit import Unit
@@ -41,6 +43,28 @@ def trace(a: Any, b: Any, c: Any = 0, *, unit: Unit, scale_a: Any = (), scale_b:
     steps = tuple(dot.steps(xs, ys, first, unit))
     bits = encode(steps[-1].result, unit.accumulator) if steps else start[0]
     return Trace(unit, left, right, total([first, *map(multiply, left, right)]), steps, bits)
+
+
+def sparse_trace(a: Array, b: Array, c: Any, ks: Array, unit: Unit) -> "Trace":
+    """Of the terms at ks, in which -1 is padding, without the zeros and the steps that change nothing."""
+    x, y = (np.where(ks < 0, 0, each.view(f"u{each.itemsize}")[ks]) for each in (a, b))
+    kept = np.repeat(((x != 0) | (y != 0)).reshape(-1, unit.k).any(1), unit.k)
+    kept[: unit.k] = kept[-unit.k :] = True
+    whole = trace(x[kept].view(a.dtype), y[kept].view(b.dtype), c, unit=unit)
+    places, shown = ks[kept].tolist(), ((x != 0) | (y != 0))[kept].tolist()
+    left, right, steps, last = [ZERO] * len(a), [ZERO] * len(a), [], ZERO
+    for k, one, other in itertools.compress(zip(places, whole._a, whole._b, strict=True), shown):
+        left[k], right[k] = one, other
+    for step in whole._steps:
+        terms = [
+            t if isinstance(t.name, str) else t._replace(name=places[t.name])
+            for t in step.terms
+            if isinstance(t.name, str) or shown[t.name]
+        ]
+        if any(isinstance(term.name, int) for term in terms) or _hex(step.result) not in (_hex(last), "0"):
+            steps.append(step._replace(terms=terms))
+        last = step.result if step.kind != "group" else last
+    return Trace(unit, left, right, whole._exact, tuple(steps), whole.bits)
 
 
 @dataclass(frozen=True, repr=False)

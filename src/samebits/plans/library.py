@@ -112,6 +112,14 @@ def assumed_plan(call: Call, gpu: Gpu) -> Plan:
     )
 
 
+def adapted(plan: Plan, *, usual: bool, scaled: bool) -> Plan:
+    """For a product that is not `usual`, given the plan of the bare one: cuBLAS takes its c as a matrix."""
+    if not usual:
+        serial = any(split.running != FP32 for split in plan.splits)
+        plan = labelled(plan, bias="first" if serial else "sum", evidence="assumed")
+    return labelled(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
+
+
 def has_data(architecture: str) -> bool:
     return architecture in _catalogue()
 

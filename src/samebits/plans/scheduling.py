@@ -51,6 +51,14 @@ def schedule_of(plan: Plan, unit: Unit, k: int, out: Format, bias: bool, scaling
     return write(plan, unit.k, unit.accumulator, k, out, bias, scaling)
 
 
+def chains(plan: Plan, unit: Unit, k: int) -> list[Array]:
+    """The k of each term, or PADDING, in each run through the unit."""
+    writer = _Writer(plan, unit.k, unit.accumulator, None)
+    writer.sum(np.arange(k), 0)
+    ends = np.cumsum([count for op, count in writer.actions if op == Op.CHAIN])
+    return np.split(np.concatenate(writer.terms), ends[:-1])
+
+
 def _written(
     plan: Plan, step: int, accumulator: Format, k: int, out: Format, bias: bool, scaling: Scaling | None
 ) -> Schedule:

@@ -40,11 +40,11 @@ def from_table(record: type[T], table: object) -> T:
     return record(**table)
 
 
-def parse(text: object) -> Any:
+def parse(text: object, most: int = MAX_BYTES) -> Any:
     if not isinstance(text, str | bytes):
         raise BadType(f"JSON is text, not {type(text).__name__}")
-    if len(text) > MAX_BYTES:
-        raise BadValue(f"it is longer than {MAX_BYTES >> 20} MiB")
+    if len(text) > most:
+        raise BadValue(f"it is longer than {most >> 20} MiB")
     try:
         if isinstance(text, bytes):
             text = text.decode(json.detect_encoding(text), errors="replace")

@@ -2,26 +2,33 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from samebits.campaigns import chosen, in_order
 from samebits.devices import machines
 from samebits.devices.device import Device, Dots, Tiles, same_or_nan
 from samebits.devices.forms import Form
 from samebits.devices.simulated import emulate, formats_of, predict
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array
+from samebits.formats.format import Format
+from samebits.plans.plan import plain
 from samebits.probes.card import tried
 from samebits.probes.inputs import Source, aim_at
 from samebits.probes.refine import smallest
 from samebits.probes.result import Example
-from samebits.recordings.sets import Recorded
-from samebits.units.catalog import architecture
+from samebits.recordings.container import as_path
+from samebits.recordings.sets import Recorded, read_sets
+from samebits.units.arithmetic import check_range
+from samebits.units.catalog import Gpu, architecture, units_of
 from samebits.units.unit import Unit
 
 _CHUNK = 1 << 20  # outputs
@@ -49,6 +56,32 @@ class Check:
     against: str
     tally: Tally | None
     remark: str = ""
+
+
+def validate(
+    gpu: Gpu,
+    *recordings: str | os.PathLike[str],
+    samples: int = 1_000_000,
+    device: str = "auto",
+    seed: int = 0,
+    executor: Executor | None = None,
+) -> list[Check]:
+    """Holds a GPU's units against a live GPU, or against files of instructions' results, as `samebits validate` does.
+
+    Args:
+        gpu: As for `matmul`.
+        recordings: .npz files, the MATLAB toolbox's text files, or folders of those. With none, the live GPU.
+        samples: Hard dot products for each unit, on the live GPU.
+        device: `auto`, `cuda`, `hip` or `metal`, or one of several as in `cuda:1`, wherever the executor runs.
+        seed: For the inputs.
+        executor: By default, one thread of this process. The results do not depend on it.
+    """
+    check_range("samples", samples := plain(samples), 1, 10**11)
+    check_range("seed", seed := plain(seed), 0, 1 << 256)
+    with chosen(executor, machines.workers(1)) as pool:
+        if recordings:
+            return list(against_files(units_of(gpu), list(map(as_path, recordings)), (None, None), pool))
+        return list(against_gpu(units_of(gpu), device, samples, seed, pool))
 
 
 def _tally(unit: Unit, tiles: Tiles, d: Array, device: Device | None = None) -> Tally:
@@ -80,8 +113,14 @@ def check_chunk(device: Device, unit: Unit, seed: int, index: int, size: int) ->
     return _tally(unit, tiles, device.run(*tiles), device)
 
 
-def _on_gpu(device: str, seed: int, unit: Unit, form: Form, index: int, size: int) -> Tally:
+def _on_gpu(device: str, seed: int, job: tuple[Unit, Form, int, int]) -> Tally:
+    unit, form, index, size = job
     return check_chunk(machines.instruction(device, form), unit, seed, index, size)
+
+
+def offered(device: str) -> tuple[list[Form], str]:
+    """A GPU's forms and its back end's caveat. It is asked where the work runs, since the caller may have no GPU."""
+    return list(machines.machine(device).forms()), machines.machine(device).caveat
 
 
 def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, pool: Executor) -> Iterator[Check]:
@@ -90,11 +129,11 @@ def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, poo
     def key(x: Unit | Form) -> tuple[object, ...]:
         return x.instruction, x.k, x.formats if isinstance(x, Form) else formats_of(x)
 
-    wanted = [form for form in machines.machine(device).forms() if key(form) in set(map(key, units))]
+    wanted = [form for form in pool.submit(offered, device).result()[0] if key(form) in set(map(key, units))]
     running = {key(x.form): x.form for x in list(pool.map(partial(tried, device), wanted))[::-1] if not x.problem}
     sizes = chunks(samples)
-    jobs = [(unit, running[key(unit)], *each) for unit in units if key(unit) in running for each in enumerate(sizes)]
-    tallies = pool.map(partial(_on_gpu, device, seed), *zip(*jobs, strict=True)) if jobs else iter(())
+    jobs = ((unit, running[key(unit)], *each) for unit in units if key(unit) in running for each in enumerate(sizes))
+    tallies = in_order(pool, partial(_on_gpu, device, seed), jobs)
     for unit in units:
         if form := running.get(key(unit)):
             own = list(itertools.islice(tallies, len(sizes)))
@@ -103,6 +142,14 @@ def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, poo
             yield Check(unit, form.name, Tally(done, wrong, nans, example))
         else:
             yield Check(unit, "", None, "this GPU has no such instruction")
+
+
+def against_files(
+    units: Sequence[Unit], paths: Sequence[Path], formats: Sequence[Format | None], pool: Executor
+) -> Iterator[Check]:
+    """`formats` are the operands' and the accumulator's, for sets whose names do not give them."""
+    sets = (each for path in paths for each in read_sets(path, *formats))
+    return in_order(pool, partial(against_recording, units), sets, lambda x: sum(tile.nbytes for tile in x.tiles))
 
 
 def against_recording(units: Sequence[Unit], recorded: Recorded) -> Check:

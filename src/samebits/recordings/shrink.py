@@ -1,5 +1,6 @@
 """Making a failing dot product as small as it can be while it still fails."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,15 +9,16 @@ from samebits.devices.device import Dots, Formats
 from samebits.formats.arrays import Array
 from samebits.formats.format import Format
 
-_ROUNDS = 400
+_WORDS_AT_ONCE, _TERMS_AT_ONCE = 1 << 21, 64
 
 
-def shrink(dot: Dots, formats: Formats, fails: Callable[[Dots], Array]) -> Dots:
+def shrink(dot: Dots, formats: Formats, fails: Callable[[Dots], Array], rounds: int | None = 400) -> Dots:
     """One dot product, from which no term, sign or fraction bit can be dropped and `fails` still hold.
 
     Terms are zeroed and never moved, since their places choose their blocks. `fails` takes many at once.
+    With a number of `rounds`, it stops after so many steps.
     """
-    for _ in range(_ROUNDS):
+    for _ in itertools.islice(itertools.count(), rounds):
         for candidates in _simpler(dot, formats):
             if len(candidates) and (failing := np.flatnonzero(fails(candidates))).size:
                 dot = candidates[failing[:1]]
@@ -26,19 +28,25 @@ def shrink(dot: Dots, formats: Formats, fails: Callable[[Dots], Array]) -> Dots:
     return dot
 
 
+def terms_of(dot: Dots) -> Array:
+    return np.flatnonzero((dot.a[0] != 0) | (dot.b[0] != 0))
+
+
 def _simpler(dot: Dots, formats: Formats) -> Iterator[Dots]:
     """Batches of candidates, the boldest first."""
-    terms = np.flatnonzero((dot.a[0] != 0) | (dot.b[0] != 0))
+    terms, step = terms_of(dot), max(1, _WORDS_AT_ONCE // dot.k)
     zeros = terms[(dot.a[0, terms] << 1 == 0) | (dot.b[0, terms] << 1 == 0)]
     yield _without(dot, [zeros] if len(zeros) else [])
     size = len(terms)
     while size:
         runs = [terms[first : first + size] for first in range(0, len(terms), size)]
         rests = [np.setdiff1d(terms, run) for run in runs] if 2 < len(runs) <= 64 else []
-        yield _without(dot, rests + runs)
+        drops = rests + runs
+        yield from (_without(dot, drops[first : first + step]) for first in range(0, len(drops), step))
         size = size // 2
     for plainer in (_coarse, _fine):
-        yield Dots.joined([dot[:0], *_edited(dot, formats, terms[:64], plainer)])
+        for first in range(0, max(len(terms), 1), _TERMS_AT_ONCE):
+            yield Dots.joined([dot[:0], *_edited(dot, formats, terms[first : first + _TERMS_AT_ONCE], plainer)])
     yield _rescaled(dot, formats, terms)
 
 
@@ -74,7 +82,7 @@ def _rescaled(dot: Dots, formats: Formats, terms: Array) -> Dots:
     """Numbers nearer 1: the same products with a b brought toward it, or else the whole sum scaled."""
     fa, fb, total = formats
     found, of_b = [dot[:0]], _exponents(dot.b[0, terms], fb)
-    for place, exponent in zip(terms[:64], of_b, strict=False):
+    for place, exponent in zip(terms[:_TERMS_AT_ONCE], of_b, strict=False):
         for move in {exponent, int(exponent / 2), np.sign(exponent)} - {0}:
             a, b = shifted(dot.a[:, place], move, fa), shifted(dot.b[:, place], -move, fb)
             if a != dot.a[:, place] and b != dot.b[:, place]:
@@ -86,6 +94,20 @@ def _rescaled(dot: Dots, formats: Formats, terms: Array) -> Dots:
         if (a != dot.a)[0, terms].all() and (c != dot.c or not c):
             found.append(Dots(a, dot.b, c))
     return Dots.joined(found)
+
+
+def cancelling(dot: Dots, formats: Formats, rng: np.random.Generator) -> Dots:
+    """Sums of three, from a dot product's own terms: a large one, its negative, and one that is made much smaller."""
+    terms, count = terms_of(dot), min(256, max(1, _WORDS_AT_ONCE // dot.k))
+    reach = 1 << rng.integers(1, len(terms).bit_length() + 1, (count, 1))  # places that are near, or far apart
+    places = terms[(rng.integers(len(terms), size=(count, 1)) + rng.integers(reach, size=(count, 3))) % len(terms)]
+    lower, few = rng.integers(30, size=count), []
+    for x, f, down in ((dot.a, formats.a, lower // 2), (dot.b, formats.b, lower - lower // 2)):
+        own, high = x[0, places[:, [0, 0, 2]]], min(5, f.bias)
+        wanted = np.maximum(high - np.outer(down, [0, 0, 1]), f.min_exponent)
+        few.append(shifted(own, wanted - _exponents(own, f), f))
+    few[0][:, 1] ^= formats.a.sign_bit << formats.a.padding
+    return Dots(few[0], few[1], np.zeros(count, dot.c.dtype)).at(places, dot.k)
 
 
 def _exponents(words: Array, f: Format) -> Array:

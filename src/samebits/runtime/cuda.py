@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits.errors import Unavailable
+from samebits.errors import BadValue, Unavailable
 from samebits.runtime import nvrtc
 
 
@@ -95,6 +96,37 @@ class Queue:
         pointers = np.array([struct.ctypes.data], np.uint64)
         _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self._stream, pointers.ctypes.data, 0)
 
+    def run(
+        self, image: bytes, kernel: str, grid: Sequence[int], block: Sequence[int], shared: int, values: Sequence[bytes]
+    ) -> None:
+        """Runs any kernel and waits for it. The parameters' bytes are first held against its signature."""
+        driver = nvrtc.bindings("driver")
+        try:
+            if image not in (modules := self._device.modules):
+                modules[image] = _call("cuModuleLoadData", image + b"\0")
+            function = _call("cuModuleGetFunction", modules[image], kernel.encode(errors="replace"))
+        except RuntimeError as error:
+            missing = f'the code has no kernel {kernel[:60]!r}; is it extern "C"?'
+            raise BadValue(missing if "NOT_FOUND" in str(error) else f"the GPU cannot load the code: {error}") from None
+        sizes: list[int] = []
+        while not (found := driver.cuFuncGetParamInfo(function, len(sizes)))[0]:
+            sizes.append(int(found[2]))
+        if sizes != (given := list(map(len, values))):
+            raise BadValue(f"{kernel} takes arguments of {sizes} bytes, and these have {given}")
+        kept = [np.frombuffer(each, np.uint8) for each in values]
+        pointers = np.array([each.ctypes.data for each in kept] or [0], np.uint64)
+        try:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", function, limit, shared)
+            _call("cuLaunchKernel", function, *grid, *block, shared, self._stream, pointers.ctypes.data, 0)
+        except RuntimeError as error:
+            raise BadValue(f"{kernel} cannot start with this grid, block and shared memory: {error}") from None
+        try:
+            _call("cuStreamSynchronize", self._stream)
+        except RuntimeError as error:
+            self._cleanup.pop_all()  # the context is lost, so freeing would only raise again
+            raise BadValue(f"{kernel} faulted: {error}") from None
+
     def timed(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> float:
         """`start`, and the seconds that the kernel ran."""
         before, after = events = [_call("cuEventCreate", 0) for _ in range(2)]
@@ -115,6 +147,14 @@ def queue(torch_device: Any = None, index: int = 0) -> Iterator[Queue]:
         _call("cuCtxPushCurrent", gpu.context)
         cleanup.callback(_call, "cuCtxPopCurrent")
         yield Queue(gpu, torch_device, cleanup)
+
+
+def driver_release() -> str:
+    """Such as 580.65.06, where Linux gives it."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"\d+\.\d+[.\d]*", Path("/proc/driver/nvidia/version").read_text()):
+            return found[0]
+    return ""
 
 
 @functools.cache

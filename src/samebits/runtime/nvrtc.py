@@ -4,14 +4,15 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from samebits.atomic import replacing
 from samebits.errors import BadFile, Refused, Unavailable, optional
 
-_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+PLAIN_OPTIONS = ("--std=c++17",)
+_OPTIONS = (*PLAIN_OPTIONS, "--fmad=false", "--device-as-default-execution-space")
 
 
 def bindings(name: str) -> Any:
@@ -24,15 +25,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samebits")  # noqa: PTH111
 
 
-def cubin(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
+def cubin(source: str, headers: Mapping[str, str], architecture: str, options: Sequence[str] = _OPTIONS) -> bytes:
     """An entry starts with the hash of its code, so a damaged one is compiled again and never loaded."""
-    key = repr((version(), _OPTIONS, architecture, source, sorted(headers.items())))
+    key = repr((version(), options, architecture, source, sorted(headers.items())))
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:32] == hashlib.sha256(entry[32:]).digest():
             return entry[32:]
-    code = _compile(source, headers, architecture)
+    code = _compile(source, headers, architecture, options)
     with contextlib.suppress(OSError, BadFile):  # with no cache it is only slower
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(path) as stream:
@@ -52,13 +53,13 @@ def release() -> str:
     return ".".join(map(str, version()))
 
 
-def _compile(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
+def _compile(source: str, headers: Mapping[str, str], architecture: str, options: Sequence[str]) -> bytes:
     nvrtc = bindings("nvrtc")
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"samebits.cu", len(names), texts, names)
     try:
-        options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        flags = [option.encode() for option in (*options, f"--gpu-architecture={architecture}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
             raise Unavailable(f"NVRTC {release()} cannot compile for {architecture}")
         if status:

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FP16, FP32, FP64, TF32
 from samebits.gemm.products import matmul
 from samebits.plans.call import Call
-from samebits.plans.library import PlanSource, assumed_plan, claimed_for, library_plan
+from samebits.plans.library import PlanSource, adapted, assumed_plan, claimed_for, library_plan
 from samebits.plans.plan import Plan, labelled
 from samebits.plans.store import as_plans
 from samebits.torch import operators
@@ -46,7 +46,7 @@ def emulate(gpu: Gpu, plans: PlanSource | Plan = None, *, batch_invariant: bool 
     """
     if batch_invariant and plans is not None and not isinstance(plans, Plan):
         raise BadValue("batch_invariant pins one plan for all shapes, so plans can only be that one Plan")
-    mode = _Mode(gpu, plans if isinstance(plans, Plan) else as_plans(plans), batch_invariant)
+    mode = Mode(gpu, plans if isinstance(plans, Plan) else as_plans(plans), batch_invariant)
     with _uncompiled(), unfused_attention(), mode:
         yield mode.report
     if mode.report.skipped:
@@ -60,7 +60,7 @@ def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     return stance("force_eager") if stance else contextlib.nullcontext()
 
 
-class _Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, gpu: Gpu, plans: Mapping[Call, Plan] | Plan, batch_invariant: bool) -> None:
@@ -68,6 +68,7 @@ class _Mode(TorchDispatchMode):
         self.gpu, self.plans, self.batch_invariant = gpu, plans, batch_invariant
         self.formats = {unit.a for unit in catalog.units_of(gpu)}
         self.report = Emulation(gpu.name if isinstance(gpu, Unit) else str(gpu))
+        self.last_plan: tuple[Call, Plan] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -108,7 +109,7 @@ class _Mode(TorchDispatchMode):
 
     def compute(self, product: Product) -> Any:
         try:
-            call = product.call(TF32 in self.formats and _allows_tf32())
+            call = product.call(TF32 in self.formats and allows_tf32())
         except BadValue:
             raise Malformed from None
         if call.dtype == FP64 and (FP64 not in self.formats or product.alpha != 1):
@@ -122,29 +123,34 @@ class _Mode(TorchDispatchMode):
         how = {"dtype": dtype, "out_dtype": call.out_dtype, "scale_a": scale_a, "scale_b": scale_b}
         d = matmul(product.a, product.b, gpu=self.gpu, plan=plan, bias=c, threads=torch.get_num_threads(), **how)
         self.report.products[call, plan] += 1
+        self.last_plan = call, plan
         return d if product.shape is None else d.reshape(product.shape)
 
     def plan(self, call: Call, product: Product) -> Plan:
+        usual = True
         if isinstance(self.plans, Plan):
             plan = labelled(self.plans, evidence="assumed")
         elif self.batch_invariant:
             plan = assumed_plan(call, self.gpu)
         elif product.is_usual and (captured := self.captured(call)):
             return claimed_for(captured, self.gpu)
-        elif product.is_usual and not (call.bias and call.batch > 1):
-            plan = _under_settings(library_plan(call, self.gpu), call)
-        else:  # cuBLAS takes c as a matrix, and the plan is likely to be that of the bare product
-            plan = _under_settings(library_plan(dataclasses.replace(call, bias=False), self.gpu), call)
-            serial = any(split.running != FP32 for split in plan.splits)
-            plan = labelled(plan, bias="first" if serial else "sum", evidence="assumed")
-        scaled = product.alpha != 1 or product.scales
-        return labelled(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
+        else:
+            usual = product.is_usual and not (call.bias and call.batch > 1)
+            plan = _under_settings(
+                library_plan(call if usual else dataclasses.replace(call, bias=False), self.gpu), call
+            )
+        return adapted(plan, usual=usual, scaled=product.alpha != 1 or bool(product.scales))
 
     def captured(self, call: Call) -> Plan | None:
         """A b of one row or column is both row-major and transposed."""
         assert not isinstance(self.plans, Plan)
         twin = dataclasses.replace(call, op="linear") if call.op == "mm" and 1 in (call.n, call.k) else call
         return self.plans.get(call) or self.plans.get(twin)
+
+
+def open_mode() -> Mode | None:
+    """The innermost `emulate` of this thread."""
+    return next((mode for mode in reversed(_get_current_dispatch_mode_stack()) if isinstance(mode, Mode)), None)
 
 
 def _has_kernel(func: Any, key: str) -> bool:
@@ -157,7 +163,7 @@ def _is_composite(func: Any) -> bool:
     return bool(known) and _has_kernel(func, "CompositeImplicitAutograd") and not _has_kernel(func, "CPU")
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     settings = torch.backends.cuda.matmul
     return bool(settings.fp32_precision == "tf32" if hasattr(settings, "fp32_precision") else settings.allow_tf32)
 

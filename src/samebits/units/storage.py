@@ -113,9 +113,13 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 def write_units(path: str | os.PathLike[str], units: Iterable[Unit]) -> None:
     check_destination(path)
-    lines = [f"version = {VERSION}", *(line for u in units for line in _toml("[[units]]", "units", as_table(u)))]
     with replacing(Path(path)) as stream:
-        stream.write("".join(f"{line}\n" for line in lines).encode())
+        stream.write(as_toml(units).encode())
+
+
+def as_toml(units: Iterable[Unit]) -> str:
+    lines = [f"version = {VERSION}", *(line for u in units for line in _toml("[[units]]", "units", as_table(u)))]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _toml(heading: str, name: str, table: dict[str, Any]) -> Iterator[str]:

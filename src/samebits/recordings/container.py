@@ -1,0 +1,215 @@
+"""A recording's file: safetensors, in which each array is named by the SHA-256 of its bytes.
+
+One more array, `index`, holds lines of JSON. The header's metadata gives the version, and a hash of the index and of
+the header's own table, so every byte that means anything is under some hash.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebits.atomic import replacing
+from samebits.errors import BadFile, BadType
+from samebits.files import binary
+from samebits.files.matrices import check_folder, refuse_other_kinds
+from samebits.formats.arrays import Array
+from samebits.gemm.comparing import sha256
+
+VERSION = 1
+MAX_ARRAYS, MAX_INDEX_BYTES = 500_000, 1 << 28
+_KIND = "samebits recording"
+_CHUNK = 1 << 24
+
+
+class Full(Exception):
+    """A recording holds no more."""
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadType(f"a recording is given by its path, not by {type(path).__name__}")
+    return Path(path)
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() != ".safetensors":
+        raise BadFile(f"cannot write {path}: a recording's name ends in .safetensors")
+    check_folder(path)
+
+
+def is_recording(path: Path) -> bool:
+    """Whether it claims to be one, whole or not."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as stream:
+                return f'"{_KIND}"'.encode() in stream.read(1024)
+    return False
+
+
+def _line(data: object) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode() + b"\n"
+
+
+def _seal(table: dict[str, Any]) -> Any:
+    """Where the arrays lie is left out, so that another program may rewrite the file."""
+    kinds = {name: (entry["dtype"], entry["shape"]) for name, entry in table.items()}
+    return hashlib.sha256(json.dumps(kinds, sort_keys=True).encode())
+
+
+class _Spool:
+    """A file with no name, which the system removes however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.file, self.size = tempfile.TemporaryFile(dir=folder, buffering=0), 0  # noqa: SIM115
+
+    def add(self, data: Any) -> None:
+        left = memoryview(data)
+        while left:
+            written = os.pwrite(self.file.fileno(), left, self.size)
+            left, self.size = left[written:], self.size + written
+
+    def read(self, first: int) -> bytes:
+        return os.pread(self.file.fileno(), _CHUNK, first)
+
+
+class Writer(contextlib.AbstractContextManager["Writer"]):
+    """Nothing is at the path until `finish`. `put` and `add` raise OSError or Full."""
+
+    def __init__(self, path: Path) -> None:
+        check_destination(path)
+        self.path = path.resolve()
+        self._table: dict[str, Any] = {}
+        try:
+            self._data, self._lines = _Spool(self.path.parent), _Spool(self.path.parent)
+        except OSError as error:
+            raise BadFile(f"cannot write {path}: {error.strerror}") from None
+
+    def __exit__(self, *_: object) -> None:
+        self._data.file.close()
+        self._lines.file.close()
+
+    def put(self, x: Array) -> str:
+        """Stores an array unless its bytes are there already, and gives its name."""
+        x = np.asarray(x, order="C")
+        if (name := sha256(x)) not in self._table:
+            if len(self._table) >= MAX_ARRAYS:
+                raise Full(f"it reached {MAX_ARRAYS:,} arrays")
+            span = [self._data.size, self._data.size + x.nbytes]
+            self._data.add(x.reshape(-1).view(np.uint8).data)
+            self._table[name] = {"dtype": binary.safetensors_name(x.dtype), "shape": x.shape, "data_offsets": span}
+        return name
+
+    def add(self, entry: object) -> None:
+        if self._lines.size + len(line := _line(entry)) > MAX_INDEX_BYTES // 2:
+            raise Full(f"its entries reached {MAX_INDEX_BYTES >> 21} MiB")
+        self._lines.add(line)
+
+    def finish(self, head: object) -> None:
+        """The arrays move from their spool last piece first, so the disk never holds them twice."""
+        first, size = _line(head), self._data.size
+        length = len(first) + self._lines.size
+        if length > MAX_INDEX_BYTES:
+            raise BadFile(f"cannot write {self.path}: its index would pass {MAX_INDEX_BYTES >> 20} MiB")
+        table = self._table | {"index": {"dtype": "U8", "shape": [length], "data_offsets": [size, size + length]}}
+        (seal := _seal(table)).update(first)
+        for at in range(0, self._lines.size, _CHUNK):
+            seal.update(self._lines.read(at))
+        header = _line({"__metadata__": {"format": _KIND, "version": str(VERSION), "sha256": seal.hexdigest()}} | table)
+        header = header.strip().ljust(-(-len(header) // 8) * 8)
+        with replacing(self.path) as stream:
+            stream.write(len(header).to_bytes(8, "little") + header)
+            for at in reversed(range(0, size, _CHUNK)):
+                piece = self._data.read(at)
+                self._data.file.truncate(at)
+                stream.seek(8 + len(header) + at)
+                stream.write(piece)
+            stream.seek(8 + len(header) + size)
+            stream.write(first)
+            for at in range(0, self._lines.size, _CHUNK):
+                stream.write(self._lines.read(at))
+
+
+class Reader(contextlib.AbstractContextManager["Reader"]):
+    """Arrays are read when asked for, from any thread.
+
+    Attributes:
+        sha256: Of the table and the index, and so of the whole recording.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with contextlib.ExitStack() as opened, self._naming():
+            if path.exists() and not path.is_file():
+                raise BadFile("it is not an ordinary file")
+            self._file = opened.enter_context(path.open("rb"))
+            if (start := self._file.read(32))[8:9] != b"{":
+                refuse_other_kinds(start)
+                raise BadFile("it is not a recording, which is a .safetensors file" if start else "the file is empty")
+            self._table, self._start = binary.safetensors_header(path, self._file)
+            about = self._table.pop("__metadata__", None) or {}
+            if about.get("format") != _KIND or "index" not in self._table:
+                raise BadFile("it holds arrays, but is not a recording; `samebits record` makes one")
+            if (version := about.get("version", "")) != str(VERSION):
+                advice = "; upgrade samebits" * version.isdecimal()
+                raise BadFile(f"its version is {version[:20]}, and this samebits reads up to {VERSION}{advice}")
+            if self.size("index") > MAX_INDEX_BYTES:
+                raise BadFile(f"its index is longer than {MAX_INDEX_BYTES >> 20} MiB")
+            self._index = self._read("index", 0, self.size("index")).tobytes()
+            (seal := _seal(self._table)).update(self._index)
+            if (found := seal.hexdigest()) != about.get("sha256"):
+                raise BadFile("it has been altered: its header and index do not match their hash")
+            self.sha256: str = found
+            opened.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except BadFile as error:
+            raise BadFile(f"{self.path}: {error}") from None
+        except OSError as error:
+            raise BadFile(f"{self.path}: {error.strerror or error}") from None
+
+    def lines(self) -> Iterator[bytes]:
+        return io.BytesIO(self._index)
+
+    def names(self) -> set[str]:
+        return set(self._table) - {"index"}
+
+    def size(self, name: str) -> int:
+        """In bytes; -1 if there is no such array."""
+        first, last = self._table[name]["data_offsets"] if name in self._table else (1, 0)
+        return int(last - first)
+
+    def read(self, name: str) -> Array:
+        """An array's bytes, whether or not they match its name."""
+        with self._naming():
+            binary.check_memory(self.size(name))
+            return self._read(name, 0, self.size(name))
+
+    def is_intact(self, name: str) -> bool:
+        digest, size = hashlib.sha256(), self.size(name)
+        with self._naming():
+            for at in range(0, size, _CHUNK):
+                digest.update(self._read(name, at, min(_CHUNK, size - at)).data)
+        return digest.hexdigest() == name
+
+    def _read(self, name: str, first: int, size: int) -> Array:
+        data, done = np.empty(size, np.uint8), 0
+        first += self._start + self._table[name]["data_offsets"][0]
+        while done < size:
+            if not (count := os.preadv(self._file.fileno(), [data[done : done + (1 << 30)].data], first + done)):
+                raise BadFile("it was cut short while it was being read")
+            done += count
+        return data

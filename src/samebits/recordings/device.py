@@ -1,0 +1,178 @@
+"""A recorded product on a live device, with PyTorch's settings and the operands' strides as they were."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from samebits.capture.identify import identify
+from samebits.capture.kernels import recipes_for
+from samebits.capture.live import Live, distinct, words_of
+from samebits.errors import BadValue, optional
+from samebits.formats.arrays import Array, like, to_numpy
+from samebits.formats.format import E4M3, FP64
+from samebits.plans.call import Call, natural_output
+from samebits.plans.library import adapted
+from samebits.plans.plan import Plan, labelled
+from samebits.recordings.entries import Layout, Role, Setting, Setup, Shape
+from samebits.recordings.numbers import AXES, Arrays, is_scaled, is_usual, own_gpu, part
+
+_REDUCTIONS = tuple(f"cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16"))
+_FLAGS = {
+    "cuda": ("cuda.matmul.fp32_precision", "cuda.matmul.allow_fp16_accumulation", *_REDUCTIONS),
+    "cpu": ("mkldnn.enabled", "mkldnn.matmul.fp32_precision"),
+}
+_SETTINGS_LOCK = threading.RLock()
+
+
+def _owner(name: str) -> tuple[Any, str]:
+    *path, last = name.split(".")
+    return functools.reduce(lambda x, step: getattr(x, step, None), path, optional("torch", "torch").backends), last
+
+
+def settings_now(kind: str) -> dict[str, Setting]:
+    """Those that choose a product's kernel on `cuda` or `cpu`, by their names under `torch.backends`."""
+    torch = optional("torch", "torch")
+    names = [*_FLAGS.get(kind, ()), *(f"{name}_split_k" for name in _REDUCTIONS if kind == "cuda")]
+    found = {name: value for name in names if (value := getattr(*_owner(name), None)) is not None}
+    if kind == "cuda" and names[0] not in found:
+        found["cuda.matmul.allow_tf32"] = torch.backends.cuda.matmul.allow_tf32
+    if kind == "cuda":
+        return found | {"blas": torch.backends.cuda.preferred_blas_library().name.lower()}
+    return found | {"threads": torch.get_num_threads()}
+
+
+def assignments(settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """As PyTorch takes them: the two switches of a reduction are set as a pair."""
+    found: dict[str, Any] = dict(settings)
+    for name in _REDUCTIONS:
+        if not found.pop(f"{name}_split_k", True):
+            found[name] = (found.get(name, False), False)
+    return found
+
+
+@contextlib.contextmanager
+def _settings(settings: Mapping[str, Setting], kind: str) -> Iterator[None]:
+    torch = optional("torch", "torch")
+
+    def put(name: str, value: Any) -> None:
+        if name == "threads":
+            torch.set_num_threads(min(value, 1024))
+        elif name == "blas":
+            torch.backends.cuda.preferred_blas_library(value)
+        else:
+            setattr(*_owner(name), value)
+
+    with _SETTINGS_LOCK, contextlib.ExitStack() as undo:
+        now = assignments(settings_now(kind))
+        for name, value in assignments(settings).items():
+            if name in now and now[name] != value:
+                undo.callback(put, name, now[name])
+                put(name, value)
+        undo.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def arguments(setup: Setup, given: Mapping[Role, Any], out_dtype: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Those of the operator in `torch`, from its operands as matrices. Any `d` is the tensor for the result."""
+    a, b, c, call = given["a"], given["b"], given.get("c"), setup.call
+    if setup.operator.endswith(("mv", "dot")):
+        a, b, c = a[0] if "dot" in setup.operator else a, b[:, 0], None if c is None else c[..., 0]
+    extras = {"out": c if setup.in_place else given["d"]} if setup.out else {}
+    if setup.operator == "_scaled_mm":
+        extras |= {"bias": c, "out_dtype": out_dtype, "use_fast_accum": call.fast_accum}
+        return [a, b, given["scale_a"], given["scale_b"]], extras
+    extras |= {} if call.out_dtype == natural_output(call.dtype) else {"out_dtype": out_dtype}
+    return ([a, b], extras) if c is None else ([c, a, b], extras | {"alpha": setup.alpha, "beta": setup.beta})
+
+
+def extent(layout: Layout) -> int:
+    """The elements from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+
+
+class Rerun(Live):
+    """One setup on a device. As a `Live`, it identifies the plan of this very layout."""
+
+    def __init__(self, setup: Setup, device: str) -> None:
+        super().__init__(device)
+        self.setup = setup
+
+    def _laid_out(self, layout: Layout, dtype: Any = None) -> Any:
+        dtype = dtype or getattr(self.torch, layout.dtype)
+        memory = self._anchor.new_zeros(extent(layout) * dtype.itemsize + 256, dtype=self.torch.uint8)
+        first = (layout.offset - memory.data_ptr()) % 256 // dtype.itemsize
+        return memory.view(dtype).as_strided(layout.shape, layout.strides, first)
+
+    def _operand(self, role: Role, dtype: Any = None) -> Any:
+        """Zeros. A matrix whose elements overlap is copied by PyTorch, so a dense one stands for it."""
+        x = self._laid_out(self.setup.layouts[role], dtype)
+        overlaps = role in ("a", "b") and extent(Layout("", x.shape[-2:], x.stride()[-2:])) < x.shape[-2] * x.shape[-1]
+        return x.contiguous() if overlaps else x
+
+    def _issue(self, setup: Setup, operands: Mapping[Role, Any]) -> Any:
+        operands = {**operands, "d": self._laid_out(setup.out)} if setup.out else operands
+        given, extras = arguments(setup, operands, getattr(self.torch, setup.call.out_dtype.type_name))
+        with _settings(setup.settings, self._anchor.device.type):
+            d = getattr(self.torch, setup.operator)(*given, **extras)
+        return d.reshape(setup.call.batch, setup.call.m, setup.call.n)
+
+    def compute(self, arrays: Arrays, lines: Sequence[Shape] = ()) -> Array:
+        """If the arrays are some lines of the call, zeros fill the rest: its shape chooses the kernel."""
+        with self._trying():
+            operands = {role: self._operand(role) for role in self.setup.layouts}
+            for role in operands.keys() & arrays.keys():
+                whole = words_of(distinct(operands[role]))
+                whole, x = whole[(None,) * (3 - whole.ndim)], words_of(like(arrays[role].copy(), self._anchor))
+                if lines:
+                    places = (
+                        lines[axis] if axis is not None and size > 1 else range(size)
+                        for axis, size in zip(AXES[role], whole.shape, strict=True)
+                    )
+                    whole[self.torch.meshgrid(*(x.new_tensor(p, dtype=int) for p in places), indexing="ij")] = x
+                else:
+                    whole.copy_(x)
+            d = words_of(self._issue(self.setup, operands))
+            d = part({"d": d}, [list(each) for each in lines])["d"] if lines else d
+            found: Array = to_numpy(d, "the result").view(self.setup.call.out_dtype.dtype)
+            return found
+
+    def issue_once(self) -> None:
+        """For the profiler."""
+        with self._trying():
+            operands = {role: self._operand(role) for role in self.setup.layouts}
+            self.mark()
+            self._issue(self.setup, operands)
+
+    def _unset(self, call: Call) -> list[Any]:
+        a, b, bias, *scales = super()._unset(call)
+        c = self._operand("c", bias.dtype) if call.bias else None
+        return [self._operand("a", a.dtype), self._operand("b", b.dtype), c, *scales]
+
+    def product(self, call: Call, a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any) -> Any:
+        """With no alpha or beta, which no kernel's order depends on."""
+        setup = dataclasses.replace(self.setup, alpha=1.0, beta=float(call.bias))
+        if bias is None and "add" in setup.operator:
+            bias = self._operand("c")
+        d = self._issue(setup, {"a": a, "b": b, "c": bias, "scale_a": scale_a, "scale_b": scale_b})
+        return d if call.batch > 1 else d[0]
+
+
+def identified(setups: Sequence[Setup], device: str) -> Iterator[Setup]:
+    """Each with its kernels and its plan, or the reason that it has none."""
+    reruns = [Rerun(setup, device) for setup in setups]
+    for rerun, launches in zip(reruns, reruns[0].profiled([each.issue_once for each in reruns]), strict=True):
+        setup = dataclasses.replace(rerun.setup, kernels=tuple(launch.name for launch in launches))
+        call = dataclasses.replace(setup.call, bias=setup.call.bias and is_usual(setup))
+        if setup.layouts["a"].dtype != setup.layouts["b"].dtype:
+            call = dataclasses.replace(call, dtype=E4M3)
+        try:
+            gpu = own_gpu(setup)
+            plan = Plan() if call.dtype == FP64 else identify(call, gpu, rerun.run, recipes_for(call, launches)).plan
+            bare = call.bias == setup.call.bias and setup.alpha == 1
+            plan = adapted(labelled(plan, gpu=rerun.name, library=rerun.library), usual=bare, scaled=is_scaled(setup))
+            yield dataclasses.replace(setup, plan=plan)
+        except BadValue as error:
+            yield dataclasses.replace(setup, remark=str(error))

@@ -1,0 +1,212 @@
+"""`diff`: where two runs part, and why."""
+
+import contextlib
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from samebits.errors import BadValue, listed
+from samebits.explaining.explain import explain
+from samebits.explaining.report import Explanation
+from samebits.recordings.aligning import Match, Piece, matched, shared
+from samebits.recordings.difference import Difference, Divergence, Run, Tensors
+from samebits.recordings.entries import Entry, Key, Launch, Product, Setup, Shape
+from samebits.recordings.gaps import gap, joined
+from samebits.recordings.numbers import differing, keywords, model, own_gpu
+from samebits.recordings.recording import Recording
+
+_EXPLAINED = 32  # rows and columns
+
+
+def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Difference:
+    """Compares two recordings of one program. Print what it returns.
+
+    It says whether their weights and inputs are the same, and then which operator is the first to give other bits, by
+    how much, and why. Where one run has the larger batch, the other's rows are looked for among its own.
+    """
+    with Recording(first) as one, Recording(second) as two:
+        pairing = Pairing(one, two)
+        found = pairing.diverging and _divergence(pairing, *pairing.diverging)
+        notes = [f"{run.path}: {note}" for run in (one, two) for note in run.head.notes]
+        environment = _unequal(*({k: v for k, v in run.head.provenance.items() if k != "made"} for run in (one, two)))
+        partial = any(run.head.unfinished or run.head.filters for run in (one, two))
+        return Difference(
+            (str(one.path), str(two.path)),
+            environment,
+            pairing.weights,
+            pairing.inputs,
+            pairing.counts["same"],
+            pairing.counts["unknown"],
+            pairing.unpaired,
+            found,
+            partial,
+            tuple(notes),
+        )
+
+
+class Pairing:
+    """Entries pair when they have the same kind, name and module, and as many like them came before.
+
+    Attributes:
+        diverging: The first pair of operators whose results differ.
+        counts: Of the pairs before those: `same`, or `unknown` if they cannot be compared.
+        unpaired: For each run, the operators before those that the other lacks.
+    """
+
+    def __init__(self, one: Recording, two: Recording) -> None:
+        self.runs, self._batches_differ = (one, two), False
+        for run in self.runs:
+            run.verify()
+        entries = [list(run.entries()) for run in self.runs]
+        self.weights, self.inputs = (self._tensors(kind, *entries) for kind in ("weight", "input"))
+        if self.inputs.compared and self.inputs.same and self.weights.same:
+            entries = [_from_first_module(each) for each in entries]
+        ours, theirs = ({x.key: x for x in each if x.kind not in ("weight", "input")} for each in entries)
+        self._batches_differ = bool(self.inputs.included)
+        self.counts: Counter[str] = Counter()
+        self.diverging: tuple[Entry, Entry, Match] | None = None
+        for key, x in ours.items():
+            if (y := theirs.get(key)) and (match := self._compared(x, y)) and not match.same:
+                self.diverging = x, y, match
+                break
+            self.counts["unpaired" if not y else "same" if match else "unknown"] += 1
+            self._batches_differ |= bool(y and match and match.rows)
+        last = self.diverging[0].key if self.diverging else None
+        self.unpaired = _unpaired(ours, theirs, last), _unpaired(theirs, ours, last)
+        if not (self.diverging or self.counts["same"] or self.weights.compared or self.inputs.compared):
+            raise BadValue(f"{one.path} and {two.path} have no operator, weight or input that can be compared")
+
+    def _compared(self, x: Entry, y: Entry) -> Match | None:
+        one, two = self.runs
+        known = list(filter(None, (matched(one, p, two, q) for p, q in zip(x.digests, y.digests, strict=False))))
+        found = min(known, key=lambda each: each.same, default=None)
+        if self._batches_differ and found and not found.same and _shapes(x) == _shapes(y):
+            found = None  # it may be a sum over the batch, such as a loss
+        if not found and x.product and y.product:
+            pieces = [not differing(p.arrays["d"], q.arrays["d"]).any() for p, q in self.shared(x, y)]
+            found = Match(all(pieces)) if pieces else None
+        return found
+
+    def shared(self, x: Entry, y: Entry) -> Iterator[tuple[Piece, Piece]]:
+        return shared(self.runs[0], x.product, self.runs[1], y.product) if x.product and y.product else iter(())
+
+    def _tensors(self, kind: str, *entries: Sequence[Entry]) -> Tensors:
+        ours, theirs = ({x.key: x for x in each if x.kind == kind} for each in entries)
+        groups: dict[str, list[str]] = {name: [] for name in ("same", "included", "differing", "unknown", "unpaired")}
+        for key, x in (theirs | ours).items():
+            if key not in ours or key not in theirs:
+                group = "unpaired"
+            elif not (match := self._compared(x, theirs[key])):
+                group = "differing" if kind == "weight" else "unknown"
+            else:
+                group = "differing" if not match.same else "included" if match.rows else "same"
+            groups[group].append(x.name + f" (turn {x.turn})" * bool(x.turn))
+        return Tensors(len(groups.pop("same")), *map(tuple, groups.values()))
+
+
+def _shapes(entry: Entry) -> list[Shape]:
+    return [each.shape for each in entry.digests]
+
+
+def _from_first_module(entries: list[Entry]) -> list[Entry]:
+    """What comes before the first module only makes its weights and inputs."""
+    return entries[next(i for i, x in enumerate(entries) if x.kind in ("weight", "input")) :]
+
+
+def _unpaired(ours: dict[Key, Entry], theirs: dict[Key, Entry], last: Key | None) -> tuple[str, ...]:
+    keys = list(ours)
+    return tuple(str(ours[key]) for key in keys[: keys.index(last) if last else None] if key not in theirs)
+
+
+def _unequal(x: dict[str, str], y: dict[str, str]) -> dict[str, tuple[str, str]]:
+    return {key: (x.get(key, "none"), y.get(key, "none")) for key in x | y if x.get(key) != y.get(key)}
+
+
+def _divergence(pairing: Pairing, x: Entry, y: Entry, match: Match) -> Divergence:
+    found = Divergence(str(x), x.name, x.module, x.product.number if x.product else None, match.rows, match.missing, "")
+    if x.launch and y.launch:
+        return dataclasses.replace(found, cause=_between_launches(x.launch, y.launch))
+    if not (x.product and y.product):
+        kinds = (listed((each.dtype for each in entry.digests), "and") for entry in (x, y))
+        cause = "it is not a matrix product, so only hashes of its results were kept"
+        return dataclasses.replace(
+            found,
+            cause=cause if len(types := [*dict.fromkeys(kinds)]) < 2 else f"its results are {' against '.join(types)}",
+        )
+    products = x.product, y.product
+    setups = [run.head.setups[product.setup] for run, product in zip(pairing.runs, products, strict=True)]
+    gaps, telling = [], None
+    for one, two in pairing.shared(x, y):
+        gaps.append(gap(one.arrays["d"], two.arrays["d"], one.places))
+        telling = telling or (most_telling(one, two) if gaps[-1].differing else None)
+    runs = tuple(_run(setup, telling and telling[i]) for i, setup in enumerate(setups))
+    settings = _unequal(*({**each.settings, "alpha": each.alpha, "beta": each.beta} for each in setups))  # type: ignore[arg-type]
+    cause = _between_sums(setups, runs) if telling else _between_operands(*products)
+    return dataclasses.replace(found, cause=cause, gap=joined(gaps) if gaps else None, runs=runs, settings=settings)
+
+
+def most_telling(one: Piece, two: Piece) -> tuple[Piece, Piece]:
+    """The rows that differ most, and the columns in which those do."""
+    wrong = differing(one.arrays["d"][0], two.arrays["d"][0])
+    rows = np.sort(np.argsort(-wrong.sum(1), kind="stable")[:_EXPLAINED])
+    columns = np.sort(np.argsort(-wrong[rows].sum(0), kind="stable")[:_EXPLAINED])
+    return one.cut(0, rows, columns), two.cut(0, rows, columns)
+
+
+def _run(setup: Setup, piece: Piece | None) -> Run:
+    gpu, holds = None, None
+    explanation: Explanation | None = None
+    if piece:
+        a, b, d = (piece.arrays[role] for role in ("a", "b", "d"))
+        with contextlib.suppress(BadValue):
+            gpu = own_gpu(setup)
+            holds = not differing(model(setup).compute(setup, piece.arrays), d).any() if setup.plan else None
+        with contextlib.suppress(BadValue):
+            explanation = explain(a, b, d, gpu=gpu, **keywords(setup, piece.arrays))
+    device = setup.device + ", emulated" * setup.emulated
+    return Run(device, setup.operator, setup.call, setup.kernels, setup.plan, holds, explanation)
+
+
+def _between_sums(setups: Sequence[Setup], runs: Sequence[Run]) -> str:
+    one, two = setups
+    if (one.alpha, one.beta) != (two.alpha, two.beta):
+        return "alpha or beta differs"
+    if any(run.explanation and run.explanation.verdict == "impossible" for run in runs):
+        return "the operands are the same, and one result is not a rounding of their product"
+    if not all(run.plan_holds for run in runs):
+        reasons = {
+            "devices": one.device != two.device,
+            "shapes": one.call != two.call,
+            "settings": one.settings != two.settings,
+        }
+        other = listed((name for name, holds in reasons.items() if holds), "and")
+        return "the operands are the same, and the sums are rounded differently" + f"; the {other} differ" * bool(other)
+    first, second = (model(each) for each in setups)
+    units = [(u.a, u.b, u.accumulator, u.k, u.sum, u.edges) for u in (first.unit(one), second.unit(two))]
+    parts = ["matrix units"] * (units[0] != units[1] and first.gpu != second.gpu) + ["plans"] * (
+        first.plan != second.plan
+    )
+    return f"the operands are the same, and the {listed(parts or ['matrix units'], 'and')} differ"
+
+
+def _between_operands(x: Product, y: Product) -> str:
+    roles = [role for role in x.arrays | y.arrays if role != "d" and x.arrays.get(role) != y.arrays.get(role)]
+    if x.lines or y.lines:
+        return "none of the sampled outputs shows why; record it whole"
+    return f"its operands differ already ({listed(roles, 'and')}), so the cause lies before it"
+
+
+def _between_launches(x: Launch, y: Launch) -> str:
+    parts = {
+        "code": x.image != y.image,
+        "launch shape": (x.grid, x.block, x.shared) != (y.grid, y.block, y.shared),
+        "arguments": x.arguments != y.arguments,
+        "input": [each.before for each in x.buffers] != [each.before for each in y.buffers],
+    }
+    other = listed((name for name, differs in parts.items() if differs), "and")
+    return (
+        f"the launches differ in {other}" if other else "the launches are the same, so the device or a race is at fault"
+    )

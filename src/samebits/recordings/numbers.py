@@ -1,0 +1,135 @@
+"""One recorded product's arrays, and what a model of a GPU makes of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from samebits.compiled import in_default_fp_state
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP32, FP64, TF32, Format, as_format
+from samebits.gemm.products import matmul, planned_unit
+from samebits.plans.library import adapted, library_plan
+from samebits.plans.plan import Plan, labelled
+from samebits.recordings.entries import Product, Role, Setup
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+from samebits.units.unit import Unit
+
+Arrays: TypeAlias = dict[Role, Any]
+
+AXES: dict[Role, tuple[int | None, ...]] = {
+    **dict.fromkeys(("c", "d"), (0, 1, 2)),
+    **dict.fromkeys(("a", "scale_a"), (0, 1, None)),
+    **dict.fromkeys(("b", "scale_b"), (0, None, 2)),
+}
+"""Which of the result's axes each array's are."""
+
+
+def part(arrays: Arrays, lines: Sequence[Any]) -> Arrays:
+    """Some matrices of the batch, rows and columns, each a slice or a list. It works on tensors too."""
+    found = dict(arrays)
+    for role, x in arrays.items():
+        for axis in AXES[role]:
+            if axis is not None and x.shape[axis] > 1:
+                found[role] = x = x[(*[slice(None)] * axis, lines[axis])]
+    return found
+
+
+def places(product: Product) -> Sequence[Array]:
+    """For each axis of the whole result, the indices of the outputs that were kept, shaped to broadcast."""
+    return np.ix_(*(product.lines or map(np.arange, product.arrays["d"].shape)))
+
+
+def differing(x: Array, y: Array) -> Array:
+    return np.asarray(x.view(f"u{x.itemsize}") != y.view(f"u{y.itemsize}"))
+
+
+@in_default_fp_state
+def keywords(setup: Setup, arrays: Arrays) -> dict[str, Any]:
+    """The arguments that `matmul` and `explain` share. PyTorch's alpha is a scale, and its beta multiplies the bias."""
+    call, c = setup.call, arrays.get("c")
+    if c is not None and setup.beta != 1:
+        with np.errstate(all="ignore"):
+            c = round_to(c, FP64 if call.dtype == FP64 else FP32) * setup.beta
+    scale_a = arrays.get("scale_a", None if setup.alpha == 1 else setup.alpha)
+    formats = {"dtype": _named_dtype(call.dtype), "out_dtype": call.out_dtype}
+    return {"bias": c, "scale_a": scale_a, "scale_b": arrays.get("scale_b"), **formats}
+
+
+def _named_dtype(format: Format) -> Format | None:
+    return format if format in (FP64, FP32, TF32) else None
+
+
+class Model(NamedTuple):
+    """A GPU's unit and a plan. It needs no file, so it can go to another machine."""
+
+    gpu: str | Unit
+    plan: Plan
+
+    def compute(self, setup: Setup, arrays: Arrays, threads: int | None = None) -> Array:
+        how = keywords(setup, arrays)
+        return np.asarray(matmul(arrays["a"], arrays["b"], gpu=self.gpu, plan=self.plan, threads=threads, **how))
+
+    def unit(self, setup: Setup) -> Unit:
+        return unit_of(setup, self.gpu, self.plan)
+
+    @property
+    def name(self) -> str:
+        return self.gpu.name if isinstance(self.gpu, Unit) else self.gpu
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.plan}"
+
+
+def unit_of(setup: Setup, gpu: Gpu, plan: Plan) -> Unit:
+    a, b = (np.empty((1, 1), as_format(setup.layouts[role].dtype).dtype) for role in ("a", "b"))
+    return planned_unit(a, b, gpu, _named_dtype(setup.call.dtype), plan)
+
+
+def model(setup: Setup, gpu: Gpu | None = None, plan: Plan | None = None) -> Model:
+    """By default, of the device that ran it. The recorded plan holds on that architecture, and `plan_for`'s elsewhere.
+
+    Raises `BadValue` if there is no such model.
+    """
+    if setup.call.dtype == FP64 and setup.alpha != 1:
+        raise BadValue("fp64 products with an alpha are not modelled")
+    if gpu is None:
+        gpu, plan = own_gpu(setup), plan or setup.plan
+    elif plan is None and not setup.unit and _architecture(gpu) is (_architecture(setup.device) or False):
+        plan = setup.plan
+    if plan is None:
+        call = setup.call if is_usual(setup) else dataclasses.replace(setup.call, bias=False)
+        plan = adapted(library_plan(call, gpu), usual=is_usual(setup), scaled=is_scaled(setup))
+    if is_scaled(setup) and not plan.scaling:  # or else it would follow from the shape of the part that is computed
+        plan = labelled(plan, scaling="b_first" if setup.call.row_scales else "joint")
+    unit = unit_of(setup, gpu, plan)
+    return Model(gpu if isinstance(gpu, str) and not catalog.is_path(gpu) else unit, plan)
+
+
+def own_gpu(setup: Setup) -> str | Unit:
+    if not (setup.unit or _architecture(setup.device)):
+        raise BadValue(f"samebits has no model of {'a CPU' if setup.device == 'cpu' else setup.device}")
+    return setup.unit or setup.device
+
+
+def _architecture(gpu: Gpu) -> object:
+    """None for a path, so that no recording can name a file."""
+    try:
+        return None if catalog.is_path(gpu) else catalog.architecture(gpu) if isinstance(gpu, str) else None
+    except BadValue:
+        return None
+
+
+def is_usual(setup: Setup) -> bool:
+    """Whether it is a matrix product with at most a vector added, which is what plans are known for."""
+    c, call = setup.layouts.get("c"), setup.call
+    vector = not c or not call.bias or (setup.beta == 1 and c.shape == (call.n,) and call.batch == 1)
+    return vector and setup.alpha == 1 and setup.operator not in ("mv", "addmv", "dot", "vdot")
+
+
+def is_scaled(setup: Setup) -> bool:
+    return setup.alpha != 1 or setup.call.op == "scaled_mm"

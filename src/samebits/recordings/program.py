@@ -1,0 +1,78 @@
+"""Recording a whole program that knows nothing of it: starting it, and joining it from inside."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from samebits.errors import BadFile, BadValue
+from samebits.recordings import session
+from samebits.recordings.container import check_destination
+from samebits.recordings.session import Filters
+
+_until_exit = contextlib.ExitStack()
+
+
+def record_program(command: Sequence[str], path: Path, filters: Filters, output: int | None = None) -> int:
+    """Gives the program's exit status. `output` is a descriptor for what it prints."""
+    check_destination(path)
+    calls = filters.calls
+    request = [
+        str(path.absolute()),
+        filters.modules,
+        None if calls is None else (calls.start, calls.stop),
+        filters.sample,
+    ]
+    folders = filter(None, (str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"SAMEBITS_RECORD": json.dumps(request), "PYTHONPATH": os.pathsep.join(folders)}
+    before = _identity(path)
+    try:
+        program = subprocess.Popen(command, env=environment, stdout=output)
+    except OSError as error:
+        hint = "; put python before it" * command[0].endswith(".py")
+        raise BadValue(f"cannot run {command[0]}: {error.strerror}{hint}") from None
+    with program:
+        while program.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):  # the program has it too, and may want to finish
+                program.wait()
+    if _identity(path) == before:
+        status = program.returncode
+        ended = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else f"exited with {status}"
+        hint = ", with no PyTorch operator or launch that the filters keep in its main thread" * (not status)
+        raise BadFile(f"{path} was not written: the program {ended}{hint}")
+    return program.returncode
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def join(request: str) -> None:
+    """Called in the program when it has loaded samebits or PyTorch."""
+    if not (current := session.current):
+        path, modules, calls, sample = json.loads(request)
+        current = _until_exit.enter_context(
+            session.opened(Path(path), Filters.of(modules, calls and range(*calls), sample))
+        )
+    if "torch" in sys.modules and not current.observer:
+        _until_exit.enter_context(session.watching_torch(current))
+    atexit.unregister(_finish)
+    atexit.register(_finish, current)  # the last to be registered runs first, while PyTorch still works
+
+
+def _finish(current: session.Session) -> None:
+    if error := getattr(sys, "last_value", None):
+        current.unfinished = current.unfinished or f"the program raised {type(error).__name__}"
+    with _until_exit:
+        try:
+            if current.entries or current.failure:
+                current.finish()
+        except BadFile as failure:
+            print(f"samebits: {failure}", file=sys.stderr)
+            sys.stdout.flush()
+            os._exit(2)

@@ -1,0 +1,122 @@
+"""Seeing each of PyTorch's operators without changing what it does.
+
+A TorchDispatchMode would change bits: while one is open, PyTorch takes other paths, as in the gradient of `prod`, and
+torch.compile stands aside. So a kernel for each operator is registered under a dispatch key that PyTorch itself leaves
+free, and only a thread that is being watched has that key.
+"""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeAlias
+
+import torch
+
+Watcher: TypeAlias = Callable[[str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+"""It gets an operator's name, a function that runs it, and its arguments, and returns its result."""
+
+_C: Any = torch._C
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+# These compute nothing, or are built of operators that are better seen one by one.
+_UNWATCHED = re.compile(
+    r"(^|_)(empty|copy|clone|view|detach|resize|set|lift|record_stream|pin_memory|local_scalar|assert|nested|sym)(_|$)"
+    r"|^is_|^_transformer_encoder_layer_fwd|^_native_multi_head_attention"
+)
+_watchers: list[Watcher] = []
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """In this thread, and in those that compute its gradients."""
+    _register()
+    _watchers.append(watcher)
+    try:
+        with _C._IncludeDispatchKeyGuard(_KEY):
+            yield
+    finally:
+        _watchers.remove(watcher)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """For the watcher's own work with tensors, which no mode of the program's should see either."""
+    with _unwatched(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_KEY)), _C.DisableTorchFunction():
+        yield
+
+
+def is_plain(x: object) -> bool:
+    """Whether x is a dense tensor that holds its own numbers."""
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(x, torch.Tensor):
+        return False
+    wrapped = _C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x)
+    return x.layout == torch.strided and not (
+        wrapped or x.is_meta or x.is_nested or x.is_quantized or x._is_zerotensor()
+    )
+
+
+@functools.cache
+def _register() -> object:
+    """The libraries, which must stay alive."""
+    library: Any = torch.library.Library
+    others, aten = library("_", "IMPL"), library("aten", "IMPL", _KEY_NAME)
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    for full_name in _C._dispatch_get_all_op_names():
+        space, _, own = full_name.partition("::")
+        name, _, overload = own.partition(".")
+        if space == "aten" and not _UNWATCHED.search(name) and not _has(full_name, "CompositeImplicitAutograd"):
+            returns = _C._get_schema(f"aten::{name}", overload).returns
+            if returns and not any(each.alias_info and not each.alias_info.is_write for each in returns):
+                aten.impl(own, functools.partial(_kernel, name, overload or "default"), with_keyset=True)
+    return others, aten
+
+
+def _has(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def _kernel(name: str, overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operator = getattr(getattr(torch.ops.aten, name), overload)
+
+    def run() -> Any:
+        with _unwatched():
+            return operator(*args, **kwargs)
+
+    if not _watchers or torch.compiler.is_compiling():
+        return run()
+    if name.endswith(("mm", "mv", "dot")) and _comes_again(operator, keys, args):
+        return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
+    return _watchers[-1](name, run, args, kwargs)
+
+
+def _comes_again(operator: Any, keys: Any, args: tuple[Any, ...]) -> bool:
+    """Autocast and vmap call a product anew, with the operands that it really has."""
+    casts = (key for key in ("AutocastCPU", "AutocastCUDA") if keys.has(getattr(_C.DispatchKey, key)))
+    wrapped = (torch.is_tensor(x) and _C._functorch.is_functorch_wrapped_tensor(x) for x in args)
+    return any(_has(operator.name(), key) for key in casts) or any(wrapped)
+
+
+def running_modules() -> tuple[list[Any], FrameType | None]:
+    """The modules whose calls are on this thread's stack, outermost first, and the outermost's frame.
+
+    Hooks would do the same, but modules that have them leave their fast paths, and compiled code breaks at them.
+    """
+    modules: list[Any] = []
+    frame: FrameType | None = sys._getframe(1)
+    outermost = None
+    while frame:
+        if frame.f_code.co_name in ("forward", "_call_impl") and isinstance(
+            owner := frame.f_locals.get("self"), torch.nn.Module
+        ):
+            modules, outermost = [owner, *modules], frame
+        frame = frame.f_back
+    return modules, outermost

@@ -1,0 +1,90 @@
+import pytest
+
+import samebits as sb
+from tests.recordings.runs import emulated, inputs, network
+
+
+@pytest.fixture
+def other(tmp_path, torch):
+    return tmp_path / "other.safetensors"
+
+
+def test_a_run_is_the_same_as_itself(run, made, other):
+    emulated(other)
+    assert (
+        run(f"diff {made()} {other}")
+        == "Weights: 4 the same.\nInputs: 1 the same.\n3 operators give the same bits. None diverges.\n"
+    )
+
+
+@pytest.mark.parametrize("order", [(1, 64), (64, 1)])
+def test_two_batch_sizes_name_the_module_and_both_plans(run, made, order):
+    paths = " ".join(str(made(batch=batch)) for batch in order)
+    plans = [sb.plan_for("linear", 16 * batch, 96, 8192, "bf16", gpu="h100", bias=True) for batch in order]
+    out = run(f"diff {paths}", 1)
+    assert "First to diverge: call 1 (addmm) in 2" in out
+    assert "the operands are the same, and the plans differ" in out
+    assert [line.strip() for line in out.splitlines() if "plan:" in line] == [f"plan: {x} (predicted)" for x in plans]
+    found = run(f"diff {paths} --json", 1)
+    assert (found["weights"]["identical"], len(found["inputs"]["included"]), found["agreeing"]) == (4, 1, 2)
+    assert [each["explanation"]["verdict"] for each in found["divergence"]["runs"]] == ["reproduced"] * 2
+
+
+def test_a_prompt_is_found_anywhere_in_a_batch(made, other):
+    emulated(other, x=inputs(64).roll(5, 0))
+    assert sb.diff(made(), other).divergence.gap == sb.diff(made(), made(batch=64)).divergence.gap
+
+
+def test_sums_over_the_batch_are_no_divergence(other, tmp_path, torch):
+    for path, batch in ((other, 1), (first := tmp_path / "first.safetensors", 4)):
+        model, x = network(), inputs(batch)
+        with sb.torch.emulate("h100", batch_invariant=True), sb.record(path):
+            model(x).sum().backward()
+    found = sb.diff(first, other)
+    assert (found.same, found.incomparable > 2) == (True, True)
+
+
+def test_two_gpus(made):
+    assert (
+        sb.diff(made("a100"), made("mi300x")).divergence.cause
+        == "the operands are the same, and the matrix units differ"
+    )
+
+
+def test_weights_and_inputs_come_first(made, other):
+    model = network()
+    model[2].bias.data[3] += 1
+    emulated(other, model=model)
+    found = sb.diff(made(), other)
+    assert (found.weights.differing, found.inputs.same, found.divergence.module) == (("2.bias",), True, "2")
+    assert "operands differ already (c)" in found.divergence.cause
+    emulated(other, x=inputs(3)[1:])
+    assert "Inputs: 1 different" in str(sb.diff(made(), other))
+
+
+def test_another_operator_is_known_by_its_hash(made, other, torch):
+    model = network()
+    model[1] = torch.nn.GELU("tanh")
+    emulated(other, model=model)
+    assert "First to diverge: gelu in 1\n  in 16 of 16 rows" in str(sb.diff(made(), other))
+    model[1] = torch.nn.ReLU()
+    emulated(other, model=model)
+    assert sb.diff(made(), other).unpaired == (("gelu in 1",), ("relu in 1",))
+
+
+def test_a_cpu_run_is_explained_without_a_plan(made, other):
+    emulated(other, gpu=None)
+    found = sb.diff(other, made("a100")).divergence
+    assert (found.runs[0].plan, found.runs[0].explanation.verdict != "impossible", found.runs[1].plan_holds) == (
+        None,
+        True,
+        True,
+    )
+    assert "the devices differ" in found.cause
+
+
+def test_runs_with_nothing_in_common_are_an_error(made, other, torch):
+    with sb.record(other):
+        torch.ones(3).cos()
+    with pytest.raises(sb.SamebitsError, match="no operator, weight or input that can be compared"):
+        sb.diff(made(), other)

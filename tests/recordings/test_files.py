@@ -1,0 +1,136 @@
+"""Files that are cut, altered, newer or senseless."""
+
+import contextlib
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import samebits as sb
+from samebits.recordings.recording import Recording
+from tests.helpers import seeded
+from tests.recordings.runs import entries, flipped, products, rewritten
+
+SAMPLE = Path(__file__).with_name("version1.safetensors")
+COMMANDS = ("replay {}", f"diff {{}} {SAMPLE}", "shrink {} --gpu a100")
+
+
+def test_version_1_opens_whole():
+    found = sb.replay(SAMPLE)
+    assert (found.same, found.calls, found.sha256[:16]) == (True, 4, "c8ae218073121364")
+    assert {entry.kind for entry in entries(SAMPLE)} == {"weight", "input", "operator", "product"}
+    assert sb.diff(SAMPLE, SAMPLE).same
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data[:100], "truncated"),
+        (lambda data: data + b"\n", "does not match its contents"),
+        (lambda data: b"", "empty"),
+        (
+            lambda data: data.replace(b'"version":"1"', b'"version":"2"'),
+            "its version is 2, and this samebits reads up to 1",
+        ),
+        (lambda data: data.replace(b'"h100"', b'"h200"'), "altered"),
+        (lambda data: data.replace(b'"BF16"', b'"F16" '), "altered"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS"),
+    ],
+)
+def test_damage_is_refused_by_name(run, command, damage, words):
+    Path("x.safetensors").write_bytes(damage(SAMPLE.read_bytes()))
+    run(command.format("x.safetensors"), 2)
+    assert "x.safetensors: " in run.err
+    assert words in run.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_an_altered_operand_is_refused(run, tmp_path, command):
+    run(command.format(flipped(SAMPLE, tmp_path / "x.safetensors", products(SAMPLE)[0].arrays["b"])), 2)
+    assert "it has been altered: b of call 0 (addmm) in 0 does not match its hash" in run.err
+
+
+def test_other_files_are_told_apart(run):
+    save_file({"w": np.ones(3)}, "weights.safetensors")
+    for name, words in (
+        ("weights.safetensors", "holds arrays, but"),
+        ("a.npy", "not a recording"),
+        (".", "ordinary file"),
+        ("no", "No such file"),
+    ):
+        run(f"replay {name}", 2)
+        assert words in run.err
+
+
+def test_no_changed_byte_passes(tmp_path):
+    data, rng, path = SAMPLE.read_bytes(), seeded("bytes"), tmp_path / "x.safetensors"
+    for place in (*range(12), *rng.integers(len(data), size=300)):
+        changed = bytearray(data)
+        changed[place] ^= 1 << rng.integers(8)
+        path.write_bytes(changed)
+        with contextlib.suppress(sb.SamebitsError):
+            assert not sb.replay(path).same, place
+
+
+def leaves(x):
+    for key in list(x) if isinstance(x, dict) else range(len(x)) if isinstance(x, list) else ():
+        yield x, key
+        yield from leaves(x[key])
+
+
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    2**40,
+    2**70,
+    0.5,
+    "",
+    "x.toml",
+    "\n\ud800",
+    "index",
+    "fp64",
+    "float32",
+    [],
+    [0],
+    [[]],
+    {},
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_index_with_right_hashes_and_any_values_gives_an_answer_or_an_error(tmp_path, seed):
+    rng, refused = seeded("index", seed), 0
+
+    def change(lines, _):
+        places = list(leaves(lines))
+        (owner, key), (other, its_key) = (places[i] for i in rng.integers(len(places), size=2))
+        if (how := rng.integers(8)) == 0 and owner is not lines:
+            del owner[key]
+        else:
+            owner[key] = copy.deepcopy(other[its_key] if how == 1 else ODD[rng.integers(len(ODD))])
+
+    for _ in range(80):
+        path = rewritten(SAMPLE, tmp_path / "x.safetensors", change)
+        try:
+            for found in (sb.replay(path), sb.replay(path, sample=9), sb.diff(path, SAMPLE)):
+                assert json.dumps([str(found), found.as_data()], allow_nan=False)
+        except sb.SamebitsError:
+            refused += 1
+    assert 30 < refused < 80
+
+
+def test_a_file_that_shrinks_while_it_is_read(tmp_path):
+    (path := tmp_path / "x.safetensors").write_bytes(SAMPLE.read_bytes())
+    with Recording(path) as recording:
+        path.write_bytes(b"")
+        with pytest.raises(sb.SamebitsError, match="cut short"):
+            recording.verify()
