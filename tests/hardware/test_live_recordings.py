@@ -52,13 +52,14 @@ def test_gpt2_replays_on_the_cpu_and_its_batches_part(tmp_path):
 
 def test_small_recordings(tmp_path):
     for batch in (1, 8):
-        with sb.record(path := tmp_path / f"h100-gpt2-batch{batch}.safetensors", sample=6):
+        with sb.record(path := tmp_path / f"h100-gpt2-batch{batch}.safetensors", sample=4, modules="?*"):
             runpy.run_path(str(GPT2))["main"](["--layers", "1", "--batch", str(batch)])
         keep(path)
         assert sb.replay(path).same
         assert sb.replay(path, device="cuda").same
 
 
+@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_training_is_unchanged_and_replays(torch, tmp_path, dtype):
     from tests.torch.models import step, transformer

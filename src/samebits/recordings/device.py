@@ -7,17 +7,12 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from samebits.capture.identify import identify
-from samebits.capture.kernels import recipes_for
 from samebits.capture.live import Live, distinct, words_of
-from samebits.errors import BadValue, optional
+from samebits.errors import optional
 from samebits.formats.arrays import Array, like, to_numpy
-from samebits.formats.format import E4M3, FP64
 from samebits.plans.call import Call, natural_output
-from samebits.plans.library import adapted
-from samebits.plans.plan import Plan, labelled
 from samebits.recordings.entries import Layout, Role, Setting, Setup, Shape
-from samebits.recordings.numbers import AXES, Arrays, is_scaled, is_usual, own_gpu, part
+from samebits.recordings.numbers import AXES, Arrays, part
 
 _REDUCTIONS = tuple(f"cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16"))
 _FLAGS = {
@@ -158,21 +153,3 @@ class Rerun(Live):
             bias = self._operand("c")
         d = self._issue(setup, {"a": a, "b": b, "c": bias, "scale_a": scale_a, "scale_b": scale_b})
         return d if call.batch > 1 else d[0]
-
-
-def identified(setups: Sequence[Setup], device: str) -> Iterator[Setup]:
-    """Each with its kernels and its plan, or the reason that it has none."""
-    reruns = [Rerun(setup, device) for setup in setups]
-    for rerun, launches in zip(reruns, reruns[0].profiled([each.issue_once for each in reruns]), strict=True):
-        setup = dataclasses.replace(rerun.setup, kernels=tuple(launch.name for launch in launches))
-        call = dataclasses.replace(setup.call, bias=setup.call.bias and is_usual(setup))
-        if setup.layouts["a"].dtype != setup.layouts["b"].dtype:
-            call = dataclasses.replace(call, dtype=E4M3)
-        try:
-            gpu = own_gpu(setup)
-            plan = Plan() if call.dtype == FP64 else identify(call, gpu, rerun.run, recipes_for(call, launches)).plan
-            bare = call.bias == setup.call.bias and setup.alpha == 1
-            plan = adapted(labelled(plan, gpu=rerun.name, library=rerun.library), usual=bare, scaled=is_scaled(setup))
-            yield dataclasses.replace(setup, plan=plan)
-        except BadValue as error:
-            yield dataclasses.replace(setup, remark=str(error))

@@ -144,7 +144,7 @@ def _divergence(pairing: Pairing, x: Entry, y: Entry, match: Match) -> Divergenc
         telling = telling or (most_telling(one, two) if gaps[-1].differing else None)
     runs = tuple(_run(setup, telling and telling[i]) for i, setup in enumerate(setups))
     settings = _unequal(*({**each.settings, "alpha": each.alpha, "beta": each.beta} for each in setups))  # type: ignore[arg-type]
-    cause = _between_sums(setups, runs) if telling else _between_operands(*products)
+    cause = _between_sums(setups, runs) if telling else _between_operands(*products, setups, bool(gaps))
     return dataclasses.replace(found, cause=cause, gap=joined(gaps) if gaps else None, runs=runs, settings=settings)
 
 
@@ -192,10 +192,13 @@ def _between_sums(setups: Sequence[Setup], runs: Sequence[Run]) -> str:
     return f"the operands are the same, and the {listed(parts or ['matrix units'], 'and')} differ"
 
 
-def _between_operands(x: Product, y: Product) -> str:
+def _between_operands(x: Product, y: Product, setups: Sequence[Setup], share: bool) -> str:
     roles = [role for role in x.arrays | y.arrays if role != "d" and x.arrays.get(role) != y.arrays.get(role)]
+    if share and (x.lines or y.lines):
+        plans = ", and the plans differ" * (all(each.plan for each in setups) and setups[0].plan != setups[1].plan)
+        return f"the sampled operands are the same{plans}; none of the sampled outputs differs, so record it whole"
     if x.lines or y.lines:
-        return "none of the sampled outputs shows why; record it whole"
+        return "no sampled output has the same operands in both runs, so record it whole"
     return f"its operands differ already ({listed(roles, 'and')}), so the cause lies before it"
 
 

@@ -15,9 +15,10 @@ from samebits.errors import BadValue
 from samebits.formats.arrays import to_numpy
 from samebits.formats.format import type_name
 from samebits.gemm.comparing import sha256
-from samebits.recordings.device import identified, settings_now
+from samebits.recordings.device import settings_now
 from samebits.recordings.entries import Digest, Entry, Layout, Product, Role, Setup, Stored
 from samebits.recordings.numbers import Arrays, part, unit_of
+from samebits.recordings.planning import identified
 from samebits.recordings.recording import store
 from samebits.recordings.session import Session
 from samebits.recordings.watching import is_plain, running_modules, unseen

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 import os
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from samebits import campaigns
 from samebits.engines.choose import thread_count
-from samebits.errors import BadValue
+from samebits.errors import BadValue, listed
 from samebits.formats.arrays import Array
 from samebits.plans.plan import plain
 from samebits.recordings import blocks
@@ -80,7 +80,7 @@ def replay(
             str(recording.path),
             recording.file.sha256,
             recording.head.provenance,
-            tuple(dict.fromkeys(work.used)),
+            _described([(ways[i], setups[i]) for i in work.used]),
             checked,
             outputs,
             sum(work.sizes),
@@ -132,15 +132,13 @@ class _Job(NamedTuple):
 
 
 class _Work:
-    """Attributes:
-    blamed: The altered arrays that are outputs of calls which are reported to differ.
-    """
+    """`blamed` names the stored outputs of the calls that differ: if one is altered, that is reported with its call."""
 
     def __init__(self, recording: Recording, ways: list[Model | Rerun | str]) -> None:
         self.recording, self.ways = recording, ways
         self.skipped: Counter[str] = Counter()
         self.sizes: list[int] = []
-        self.used: dict[str, None] = {}
+        self.used: dict[int, None] = {}  # the setups that were checked
         self.blamed: set[str] = set()
         for _, product, _ in recording.products():
             if isinstance(way := ways[product.setup], str):
@@ -181,8 +179,9 @@ class _Work:
                     owners.append(owner)
                     yield each
 
-        size: Callable[[blocks.Block], int] = lambda block: block.size  # noqa: E731
-        owned = ((owners.popleft(), each) for each in campaigns.in_order(pool, blocks.Block.check, tasks(), size))
+        owned = (
+            (owners.popleft(), each) for each in campaigns.in_order(pool, blocks.Block.check, tasks(), lambda x: x.size)
+        )
         for _, group in itertools.groupby(owned, key=lambda each: id(each[0])):
             own = list(group)
             yield own[0][0], joined(each for _, each in own)
@@ -199,12 +198,9 @@ class _Work:
 
     def tally(self, gaps: Iterable[tuple[_Job, Gap]]) -> tuple[int, int, list[Mismatch]]:
         calls, outputs, mismatches = 0, 0, []
-        described: dict[int, str] = {}
         for job, found in gaps:
             calls, outputs, way = calls + 1, outputs + found.compared, self.ways[job.product.setup]
-            if job.product.setup not in described:
-                described[job.product.setup] = _described(way, job.setup)
-                self.used[described[job.product.setup]] = None
+            self.used[job.product.setup] = None
             if found.differing:
                 name = job.product.arrays["d"].sha256
                 self.blamed.add(name)
@@ -215,8 +211,15 @@ class _Work:
         return calls, outputs, mismatches
 
 
-def _described(way: Model | Rerun | str, setup: Setup) -> str:
-    if isinstance(way, Model):
-        unit = way.unit(setup)
-        return f"the emulator of {way.name}: {unit.name} ({unit.evidence}), with {way.plan.evidence} plans"
-    return f"the live {way.name}, with {way.library}" if isinstance(way, Rerun) else way
+def _described(used: Iterable[tuple[Model | Rerun | str, Setup]]) -> tuple[str, ...]:
+    """Each device, and each emulated GPU with the evidence for what was used of it."""
+    live, emulated = [], defaultdict(list)
+    for way, setup in used:
+        if isinstance(way, Model):
+            emulated[way.name].append((way.unit(setup).evidence, way.plan.evidence))
+        elif isinstance(way, Rerun):
+            live.append(f"the live {way.name}, with {way.library}")
+    for name, known in emulated.items():
+        units, plans = (listed(each, "and") for each in zip(*known, strict=True))
+        live.append(f"the emulator of {name}, with {units} units and {plans} plans")
+    return tuple(dict.fromkeys(live))
