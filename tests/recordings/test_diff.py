@@ -86,5 +86,58 @@ def test_a_cpu_run_is_explained_without_a_plan(made, other):
 def test_runs_with_nothing_in_common_are_an_error(made, other, torch):
     with sb.record(other):
         torch.ones(3).cos()
-    with pytest.raises(sb.SamebitsError, match="no operator, weight or input that can be compared"):
+    with pytest.raises(sb.SamebitsError, match="no operator in common"):
         sb.diff(made(), other)
+
+
+@pytest.fixture
+def compared(torch, tmp_path):
+    """Records a program with each of two arguments."""
+
+    def compared(program, first, second, **filters):
+        for name, given in (("a", first), ("b", second)):
+            torch.manual_seed(0)
+            with sb.torch.emulate("h100", batch_invariant=True), sb.record(tmp_path / f"{name}.safetensors", **filters):
+                program(torch.nn.Linear(8, 8), torch.randn(8, 8), given)
+        return sb.diff(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+
+    return compared
+
+
+def test_what_comes_before_the_first_module(compared):
+    assert compared(lambda layer, x, s: (x * s @ x, layer(x)), 1, 2).divergence.title == "call 0 (mm)"
+    found = compared(lambda layer, x, s: (x * s, layer(x)), 1, 2)
+    assert (found.same, "before the first module, mul differs" in str(found)) == (True, True)
+
+
+def test_operators_that_only_change_their_arguments(compared, torch):
+    def step(layer, x, rate):
+        layer(x).sum().backward()
+        torch.optim.AdamW(layer.parameters(), rate, fused=True).step()
+
+    assert compared(step, 0.1, 0.5).divergence.operator == "_fused_adamw_"
+    assert (
+        "batch_norm" in compared(lambda _, x, m: torch.nn.BatchNorm1d(8, momentum=m)(x), 0.1, 0.5).divergence.operator
+    )
+
+
+def test_no_sample_or_batch_excuses_another_operator(compared, torch, tmp_path):
+    assert not compared(lambda layer, x, f: f(layer(x)), torch.relu, torch.tanh, sample=4).same
+    assert not compared(lambda layer, x, f: f[0](layer(x[: f[1]])), (torch.relu, 1), (torch.tanh, 8)).same
+    with pytest.raises(sb.SamebitsError, match="not in the results of any operator"):
+        sb.shrink(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+
+
+def test_inputs_that_cannot_be_compared_are_not_the_same(compared, torch):
+    assert not compared(lambda _, x, ids: torch.nn.Embedding(9, 8)(torch.tensor([ids])), [1, 2], [2, 2, 1]).same
+
+
+def test_a_repeated_prompt_must_give_repeated_results(compared):
+    def program(layer, x, rows):
+        return layer(x[:1].repeat(rows, 1)).cumsum(0)
+
+    assert compared(program, 1, 8).divergence.differing_rows == 7
+
+
+def test_a_mean_over_the_batch_does_not_make_its_gradients_diverge(compared):
+    assert compared(lambda layer, x, rows: layer(x[:rows]).square().mean().backward(), 2, 8).same

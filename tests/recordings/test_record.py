@@ -74,6 +74,33 @@ def test_recording_changes_no_result(path, torch, context):
     assert sb.replay(path).same
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_programs_that_a_watcher_could_break(path, torch):
+    class Unhashable(torch.nn.Linear):
+        __hash__ = None
+
+    x = torch.ones(4, 4)
+    with sb.record(path):
+        (y := x @ x).resize_(100), x.clone().untyped_storage().resize_(0)
+        torch.jit.trace(torch.nn.Linear(4, 4), x)
+        torch.autograd.functional.jacobian(torch.sin, x, vectorize=True)
+        assert torch.ops.higher_order.cond(x.sum() > 0, torch.neg, torch.sin, (x,)).sum() == -16
+        x @ x, Unhashable(4, 4)(x)
+    assert (len(y), entries(path)[-1].name, len(x.resize_(100))) == (100, "mm", 100)
+    assert "recording stopped at TypeError: unhashable" in str(sb.replay(path))
+
+
+def test_a_cpus_products_replay_beside_emulated_ones(path, torch):
+    torch.manual_seed(0)
+    x = torch.randn(700)
+    with sb.record(path):
+        x[:1].expand(700) @ x, x.unfold(0, 20, 3) @ x[:20]
+        with sb.torch.emulate("h100"):
+            x @ x
+    found = sb.replay(path)
+    assert (found.same, found.calls, len(found.replayed_on)) == (True, 3, 2)
+
+
 def test_gradients_are_placed_in_their_modules(path, torch):
     model, x = network("float32"), inputs(1).float().requires_grad_()
     with sb.record(path):
@@ -226,6 +253,13 @@ def test_the_command_records_a_program_that_knows_nothing_of_it(run, torch):
     net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 4))
     assert Path("said").read_text() == repr((["-o", "x"], net(torch.randn(3, 8)).tolist()))
     assert run("replay run.safetensors").startswith("same: every bit of 12 outputs, in 1 call")
+
+
+@pytest.mark.parametrize(("ending", "status"), [("1 / 0", 2), ("sys.last_value = OSError()", 0)])
+def test_the_command_marks_a_program_that_raised(run, torch, ending, status):
+    program = f"import sys, torch; torch.eye(2).mm(torch.eye(2)); {ending}"
+    run(f"record -o run.safetensors -- {sys.executable} -c '{program}'", status)
+    assert ("the program raised" in run("replay run.safetensors")) == bool(status)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def record(
     from samebits.recordings.recording import Recording
     from samebits.recordings.session import Filters
 
-    filters = Filters.of(module and options.items(module, "--module"), calls and _range(calls), sample)
+    filters = Filters.of(module and options.items(module, "--module"), None if calls is None else _range(calls), sample)
     status = record_program(command, output, filters, 2 if as_json else None)
     with Recording(output) as made:
         kinds, head = Counter(entry.kind for entry in made.entries()), made.head

@@ -78,13 +78,14 @@ def check_dense(tensor: Any, name: str) -> None:
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:
+    """Through DLPack, since `Tensor.numpy` would stop the caller's tensor from ever being resized."""
     check_dense(tensor, name)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if format := format_of(tensor.dtype):
         words = tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
-        return np.asarray(words.numpy()).view(format.dtype)
+        return np.from_dlpack(words).view(format.dtype)
     try:
-        return np.asarray(tensor.numpy())
-    except (TypeError, RuntimeError):
+        return np.from_dlpack(tensor)
+    except (TypeError, RuntimeError, BufferError):
         packed = "; unpack it to one ml_dtypes value a byte" if type_name(tensor.dtype).endswith("_x2") else ""
         raise BadType(f"{name} must hold real numbers, one an element, not {type_name(tensor.dtype)}{packed}") from None

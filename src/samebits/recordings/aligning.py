@@ -14,15 +14,18 @@ from samebits.recordings.recording import Recording
 
 
 class Match(NamedTuple):
-    """Of two tensors. `rows` is how many the smaller has, and `missing` how many of those the other lacks."""
+    """Of two tensors. `rows` is how many were looked for, and `missing` how many of those were not found."""
 
     same: bool
     rows: int = 0
     missing: int = 0
 
 
-def matched(first: Recording, x: Digest, second: Recording, y: Digest) -> Match | None:
-    """Tensors of different shapes are the same if the larger has every row of the smaller. None if it is unknown."""
+def matched(first: Recording, x: Digest, second: Recording, y: Digest, only: bool) -> Match | None:
+    """Tensors of different shapes are the same if the larger has every row of the smaller, and with `only`, no others.
+
+    None if that cannot be known.
+    """
     if (x.sha256, x.dtype, x.shape) == (y.sha256, y.dtype, y.shape):
         return Match(True)
     if x.dtype != y.dtype or not (x.rows and y.rows and x.shape[-1] == y.shape[-1]):
@@ -30,6 +33,8 @@ def matched(first: Recording, x: Digest, second: Recording, y: Digest) -> Match 
     few, many = sorted((first.array(x.rows).ravel(), second.array(y.rows).ravel()), key=len)
     if x.shape == y.shape and len(few) == len(many):
         return Match(False, len(few), int(np.count_nonzero(few != many)))
+    if only and (others := len(many) - int(np.count_nonzero(np.isin(many, few)))):
+        return Match(False, len(many), others)
     missing = len(few) - int(np.count_nonzero(np.isin(few, many)))
     return Match(not missing, len(few), missing)
 

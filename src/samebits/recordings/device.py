@@ -102,7 +102,7 @@ class Rerun(Live):
         return memory.view(dtype).as_strided(layout.shape, layout.strides, first)
 
     def _operand(self, role: Role, dtype: Any = None) -> Any:
-        """Zeros. A matrix whose elements overlap is copied by PyTorch, so a dense one stands for it."""
+        """Zeros. A dense matrix stands for one whose elements overlap, as it does in PyTorch's own `mm`."""
         x = self._laid_out(self.setup.layouts[role], dtype)
         overlaps = role in ("a", "b") and extent(Layout("", x.shape[-2:], x.stride()[-2:])) < x.shape[-2] * x.shape[-1]
         return x.contiguous() if overlaps else x
@@ -114,13 +114,19 @@ class Rerun(Live):
             d = getattr(self.torch, setup.operator)(*given, **extras)
         return d.reshape(setup.call.batch, setup.call.m, setup.call.n)
 
-    def compute(self, arrays: Arrays, lines: Sequence[Shape] = ()) -> Array:
-        """If the arrays are some lines of the call, zeros fill the rest: its shape chooses the kernel."""
+    def compute(self, arrays: Arrays, lines: Sequence[Shape] = (), recorded: bool = False) -> Array:
+        """If the arrays are some lines of the call, zeros fill the rest: its shape chooses the kernel.
+
+        Only the `recorded` numbers are sure to fit a layout whose elements overlap.
+        """
         with self._trying():
-            operands = {role: self._operand(role) for role in self.setup.layouts}
+            operands = {
+                role: self._laid_out(x) if recorded else self._operand(role) for role, x in self.setup.layouts.items()
+            }
             for role in operands.keys() & arrays.keys():
                 whole = words_of(distinct(operands[role]))
                 whole, x = whole[(None,) * (3 - whole.ndim)], words_of(like(arrays[role].copy(), self._anchor))
+                x = x[tuple(map(slice, whole.shape))]
                 if lines:
                     places = (
                         lines[axis] if axis is not None and size > 1 else range(size)

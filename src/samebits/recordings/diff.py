@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from samebits.errors import BadValue, listed
 from samebits.explaining.explain import explain
 from samebits.explaining.report import Explanation
-from samebits.recordings.aligning import Match, Piece, matched, shared
-from samebits.recordings.difference import Difference, Divergence, Run, Tensors
-from samebits.recordings.entries import Entry, Key, Launch, Product, Setup, Shape
+from samebits.recordings.aligning import Match, Piece
+from samebits.recordings.difference import Difference, Divergence, Run
+from samebits.recordings.entries import Entry, Launch, Product, Setup
 from samebits.recordings.gaps import gap, joined
 from samebits.recordings.numbers import differing, keywords, model, own_gpu
+from samebits.recordings.pairing import Pairing
 from samebits.recordings.recording import Recording
 
 _EXPLAINED = 32  # rows and columns
@@ -32,7 +32,8 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
         found = pairing.diverging and _divergence(pairing, *pairing.diverging)
         notes = [f"{run.path}: {note}" for run in (one, two) for note in run.head.notes]
         environment = _unequal(*({k: v for k, v in run.head.provenance.items() if k != "made"} for run in (one, two)))
-        partial = any(run.head.unfinished or run.head.filters for run in (one, two))
+        if early := pairing.early:
+            notes.append(f"before the first module, {early[0]} differs, but the weights and inputs do not")
         return Difference(
             (str(one.path), str(two.path)),
             environment,
@@ -42,83 +43,9 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
             pairing.counts["unknown"],
             pairing.unpaired,
             found,
-            partial,
+            pairing.same,
             tuple(notes),
         )
-
-
-class Pairing:
-    """Entries pair when they have the same kind, name and module, and as many like them came before.
-
-    Attributes:
-        diverging: The first pair of operators whose results differ.
-        counts: Of the pairs before those: `same`, or `unknown` if they cannot be compared.
-        unpaired: For each run, the operators before those that the other lacks.
-    """
-
-    def __init__(self, one: Recording, two: Recording) -> None:
-        self.runs, self._batches_differ = (one, two), False
-        for run in self.runs:
-            run.verify()
-        entries = [list(run.entries()) for run in self.runs]
-        self.weights, self.inputs = (self._tensors(kind, *entries) for kind in ("weight", "input"))
-        if self.inputs.compared and self.inputs.same and self.weights.same:
-            entries = [_from_first_module(each) for each in entries]
-        ours, theirs = ({x.key: x for x in each if x.kind not in ("weight", "input")} for each in entries)
-        self._batches_differ = bool(self.inputs.included)
-        self.counts: Counter[str] = Counter()
-        self.diverging: tuple[Entry, Entry, Match] | None = None
-        for key, x in ours.items():
-            if (y := theirs.get(key)) and (match := self._compared(x, y)) and not match.same:
-                self.diverging = x, y, match
-                break
-            self.counts["unpaired" if not y else "same" if match else "unknown"] += 1
-            self._batches_differ |= bool(y and match and match.rows)
-        last = self.diverging[0].key if self.diverging else None
-        self.unpaired = _unpaired(ours, theirs, last), _unpaired(theirs, ours, last)
-        if not (self.diverging or self.counts["same"] or self.weights.compared or self.inputs.compared):
-            raise BadValue(f"{one.path} and {two.path} have no operator, weight or input that can be compared")
-
-    def _compared(self, x: Entry, y: Entry) -> Match | None:
-        one, two = self.runs
-        known = list(filter(None, (matched(one, p, two, q) for p, q in zip(x.digests, y.digests, strict=False))))
-        found = min(known, key=lambda each: each.same, default=None)
-        if self._batches_differ and found and not found.same and _shapes(x) == _shapes(y):
-            found = None  # it may be a sum over the batch, such as a loss
-        if not found and x.product and y.product:
-            pieces = [not differing(p.arrays["d"], q.arrays["d"]).any() for p, q in self.shared(x, y)]
-            found = Match(all(pieces)) if pieces else None
-        return found
-
-    def shared(self, x: Entry, y: Entry) -> Iterator[tuple[Piece, Piece]]:
-        return shared(self.runs[0], x.product, self.runs[1], y.product) if x.product and y.product else iter(())
-
-    def _tensors(self, kind: str, *entries: Sequence[Entry]) -> Tensors:
-        ours, theirs = ({x.key: x for x in each if x.kind == kind} for each in entries)
-        groups: dict[str, list[str]] = {name: [] for name in ("same", "included", "differing", "unknown", "unpaired")}
-        for key, x in (theirs | ours).items():
-            if key not in ours or key not in theirs:
-                group = "unpaired"
-            elif not (match := self._compared(x, theirs[key])):
-                group = "differing" if kind == "weight" else "unknown"
-            else:
-                group = "differing" if not match.same else "included" if match.rows else "same"
-            groups[group].append(x.name + f" (turn {x.turn})" * bool(x.turn))
-        return Tensors(len(groups.pop("same")), *map(tuple, groups.values()))
-
-
-def _shapes(entry: Entry) -> list[Shape]:
-    return [each.shape for each in entry.digests]
-
-
-def _from_first_module(entries: list[Entry]) -> list[Entry]:
-    """What comes before the first module only makes its weights and inputs."""
-    return entries[next(i for i, x in enumerate(entries) if x.kind in ("weight", "input")) :]
-
-
-def _unpaired(ours: dict[Key, Entry], theirs: dict[Key, Entry], last: Key | None) -> tuple[str, ...]:
-    keys = list(ours)
-    return tuple(str(ours[key]) for key in keys[: keys.index(last) if last else None] if key not in theirs)
 
 
 def _unequal(x: dict[str, str], y: dict[str, str]) -> dict[str, tuple[str, str]]:

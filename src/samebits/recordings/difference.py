@@ -41,7 +41,7 @@ class Tensors:
 
     @property
     def same(self) -> bool:
-        return not self.differing
+        return not (self.differing or self.unknown)
 
     def __str__(self) -> str:
         groups = (
@@ -102,8 +102,8 @@ class Divergence:
 
     Attributes:
         number: Its place among the first run's products, if it is one.
-        rows: How many its smaller result has, if they were hashed one by one.
-        differing_rows: How many of those the other result lacks.
+        rows: How many of its result's were compared one by one.
+        differing_rows: How many of those differ.
         gap: For a product, over the outputs that have the same operands in both runs.
         settings: Those that differ.
     """
@@ -140,7 +140,7 @@ class Difference:
         agreeing: How many operators give the same bits, up to the divergence if there is one.
         incomparable: How many more there are whose shapes do not let them be compared.
         unpaired: For each run, those that the other lacks.
-        partial: Whether either recording was filtered or cut short.
+        same: Whether nothing differs, and neither run lacks anything that its filters would have kept.
     """
 
     paths: tuple[str, str]
@@ -151,14 +151,8 @@ class Difference:
     incomparable: int
     unpaired: tuple[tuple[str, ...], tuple[str, ...]]
     divergence: Divergence | None
-    partial: bool
+    same: bool
     notes: tuple[str, ...]
-
-    @property
-    def same(self) -> bool:
-        """Operators that one run lacks count against it, unless a filter or another batch accounts for them."""
-        lacking = any(self.unpaired) and not (self.partial or self.inputs.included)
-        return self.weights.same and self.inputs.same and not (self.divergence or lacking)
 
     def __str__(self) -> str:
         lines = [f"{name}: {x} against {y}" for name, (x, y) in self.environment.items()]
@@ -174,7 +168,7 @@ class Difference:
 
     def as_data(self) -> dict[str, Any]:
         """As the values of JSON."""
-        data = {"same": self.same} | vars(self) | {"weights": vars(self.weights), "inputs": vars(self.inputs)}
+        data = vars(self) | {"weights": vars(self.weights), "inputs": vars(self.inputs)}
         if found := self.divergence:
             data["divergence"] = vars(found) | {
                 "gap": found.gap and vars(found.gap),

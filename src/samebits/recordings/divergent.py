@@ -17,9 +17,9 @@ from samebits.plans.call import Call
 from samebits.plans.library import assumed_plan
 from samebits.plans.plan import Plan
 from samebits.recordings.aligning import Piece
-from samebits.recordings.diff import Pairing
 from samebits.recordings.entries import Setting, Setup, Shape
 from samebits.recordings.numbers import Arrays, differing, model, places
+from samebits.recordings.pairing import Pairing
 from samebits.recordings.recording import Recording
 from samebits.recordings.sides import Side, dense
 from samebits.units.catalog import Gpu
@@ -82,9 +82,11 @@ def in_recording(path: Path, choice: Choice, number: int | None) -> Found | None
 
 def between_recordings(first: Path, second: Path) -> Found | None:
     with Recording(first) as one, Recording(second) as two:
-        if not (diverging := (pairing := Pairing(one, two)).diverging):
+        if (pairing := Pairing(one, two)).same:
             return None
-        x, y, _ = diverging
+        if not pairing.diverging:
+            raise BadValue("the runs differ, but not in the results of any operator; `samebits diff` says more")
+        x, y, _ = pairing.diverging
         if x.product and y.product:
             sides = [own_side(one.head.setups[x.product.setup]), own_side(two.head.setups[y.product.setup])]
             for pieces in pairing.shared(x, y):

@@ -172,6 +172,7 @@ class Head:
     Attributes:
         unfinished: Why this is only the first part of a run, if it is.
         filters: What was left out on purpose, in words.
+        drops_entries: Whether the filters leave out whole operators.
         unrecorded: How often each operator that holds matrix products was kept by its hash alone.
     """
 
@@ -180,6 +181,7 @@ class Head:
     unrecorded: dict[str, int]
     unfinished: str = ""
     filters: str = ""
+    drops_entries: bool = False
 
     @property
     def notes(self) -> list[str]:

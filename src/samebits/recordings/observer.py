@@ -32,16 +32,21 @@ _MARK = "<recorded>"
 class Observer:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._names: dict[int, dict[int, str]] = {}  # by the ids of an outermost module, and of each in it
         self._made_in: dict[int, str] = {}  # the module of each node of the autograd graph
         self._devices: dict[int, str] = {}  # of the setups that ran on a GPU
 
-    def __call__(self, name: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, name: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any], changed: list[Any]
+    ) -> Any:
         session = self._session
         if not session.is_open:
             return run()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
             session.unrecorded["an operator in a CUDA graph"] += operators.holds_products(name)
+            return run()
+        if torch._C._is_tracing():
+            session.unrecorded["an operator under torch.jit.trace"] += operators.holds_products(name)
             return run()
         entry, found, stored = None, None, None
         with session.guarded(), unseen():
@@ -67,7 +72,7 @@ class Observer:
                 entry = dataclasses.replace(entry, product=product)
             elif entry and not found and operators.holds_products(name):
                 session.unrecorded[name] += 1
-            if entry and session.is_open and (digests := tuple(map(self._digest, _outputs(name, result)))):
+            if entry and session.is_open and (digests := tuple(map(self._digest, _outputs(name, result, changed)))):
                 session.add(dataclasses.replace(entry, digests=digests))
         return result
 
@@ -85,8 +90,9 @@ class Observer:
         if not frame:
             return ""
         root = modules[0]
-        if root not in self._names:
-            self._names[root] = {id(each): name or type(root).__name__ for name, each in root.named_modules()}
+        if id(root) not in self._names:
+            self._names[id(root)] = {id(each): name or type(root).__name__ for name, each in root.named_modules()}
+            weakref.finalize(root, self._names.pop, id(root))
             for name, x in (*root.named_parameters(), *root.named_buffers()):
                 self._add("weight", name, name.rpartition(".")[0], x)
         if _MARK not in (known := frame.f_locals):
@@ -96,7 +102,7 @@ class Observer:
             for name, each in given.items():
                 for x in tree_leaves(each):
                     self._add("input", f"{type(root).__name__}'s argument {name}", "", x)
-        names = self._names[root]
+        names = self._names[id(root)]
         return next(names[id(each)] for each in reversed(modules) if id(each) in names)
 
     def _add(self, kind: Any, name: str, module: str, x: object) -> None:
@@ -105,10 +111,13 @@ class Observer:
 
     def _digest(self, x: Any, rows: bool = True) -> Digest:
         data = x.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
-        data = data.as_strided(data.shape, (1,)).view(torch.uint8).numpy()
+        data = np.from_dlpack(data.as_strided(data.shape, (1,)).view(torch.uint8))
         count, sums = x.numel() // max(x.shape[-1], 1) if x.ndim else 0, None
         if rows and 0 < count <= _MOST_ROWS and (count <= _FEW_ROWS or data.size >= count * _SHORTEST_ROW):
-            sums = store(self._session.writer, np.fromiter(map(zlib.crc32, data.reshape(count, -1)), np.uint32, count))
+            sums = store(
+                self._session.writer,
+                np.fromiter((zlib.crc32(row.data) for row in data.reshape(count, -1)), np.uint32, count),
+            )
         return Digest(sha256(data), type_name(x.dtype), tuple(x.shape), sums)
 
     def _product(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Setup, Arrays] | None:
@@ -173,9 +182,9 @@ def _operands(setup: Setup, tensors: Arrays) -> Arrays:
     return found
 
 
-def _outputs(name: str, result: Any) -> Iterator[Any]:
+def _outputs(name: str, result: Any, changed: list[Any]) -> Iterator[Any]:
     """Attention and cuDNN also return seeds and scratch memory, which need not be the same twice."""
     leaves = tree_leaves(result)
     if "backward" not in name and any(word in name for word in ("attention", "cudnn", "miopen", "rnn")):
         leaves = leaves[:1]
-    return filter(is_plain, leaves)
+    return filter(is_plain, {id(x): x for x in (*leaves, *tree_leaves(changed))}.values())

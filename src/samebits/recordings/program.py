@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from samebits.errors import BadFile, BadValue
@@ -59,14 +59,25 @@ def join(request: str) -> None:
         current = _until_exit.enter_context(
             session.opened(Path(path), Filters.of(modules, calls and range(*calls), sample))
         )
+        sys.excepthook = _Hook(sys.excepthook)
     if "torch" in sys.modules and not current.observer:
         _until_exit.enter_context(session.watching_torch(current))
     atexit.unregister(_finish)
     atexit.register(_finish, current)  # the last to be registered runs first, while PyTorch still works
 
 
+class _Hook:
+    def __init__(self, inner: Callable[..., object]) -> None:
+        self.inner, self.called = inner, False
+
+    def __call__(self, *error: object) -> None:
+        self.called = True
+        self.inner(*error)
+
+
 def _finish(current: session.Session) -> None:
-    if error := getattr(sys, "last_value", None):
+    hook = sys.excepthook  # test runners also set last_value, for errors that they catch
+    if (error := getattr(sys, "last_value", None)) and (not isinstance(hook, _Hook) or hook.called):
         current.unfinished = current.unfinished or f"the program raised {type(error).__name__}"
     with _until_exit:
         try:

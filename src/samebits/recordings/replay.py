@@ -43,7 +43,7 @@ def replay(
 ) -> Replay:
     """Computes each matrix product of a recording again from its operands, and compares bits. Print what it returns.
 
-    By default this emulates the GPU that ran them, with the recorded plans. A run on a CPU is replayed on this CPU.
+    By default this emulates the GPU that ran them, with the recorded plans. What ran on a CPU runs on this CPU.
 
     Args:
         path: A recording.
@@ -60,8 +60,6 @@ def replay(
     local = ThreadPoolExecutor(thread_count(None))
     with Recording(path) as recording, local, campaigns.chosen(executor, local) as pool:
         setups = recording.head.setups
-        if not (gpu or device or executor) and setups and all(each.device == "cpu" for each in setups):
-            device = "cpu"
         ways = [_way(setup, gpu, device) for setup in setups]
         launches = sum(entry.kind == "launch" for entry in recording.entries())
         work = _Work(recording, ways)
@@ -71,10 +69,13 @@ def replay(
             raise BadValue(f"nothing in {recording.path} can be replayed: {next(iter(work.skipped), reason)}")
         if launches and not run_code:
             work.skipped["launches hold code, which runs only with run_code=True"] = launches
-        loaded = campaigns.in_order(local, work.load, work.jobs(spots), _Job.size)
-        with contextlib.closing(loaded):
-            gaps = work.on_device(loaded) if device else work.on_emulator(loaded, pool)
-            checked, outputs, mismatches = work.tally(gaps)
+        emulated, live = (
+            campaigns.in_order(local, work.load, work.jobs(spots, kind), _Job.size) for kind in (Model, Rerun)
+        )
+        with contextlib.closing(emulated), contextlib.closing(live):
+            checked, outputs, mismatches = work.tally(
+                itertools.chain(work.on_emulator(emulated, pool), work.on_device(live))
+            )
         recording.verify(everything=not spots, excused=work.blamed)
         return Replay(
             str(recording.path),
@@ -113,7 +114,7 @@ def _way(setup: Setup, gpu: Gpu | None, device: str | None) -> Model | Rerun | s
     if device:
         return Rerun(setup, device)
     try:
-        return model(setup, gpu)
+        return Rerun(setup, "cpu") if setup.device == "cpu" and gpu is None else model(setup, gpu)
     except BadValue as error:
         return str(error)
 
@@ -146,9 +147,11 @@ class _Work:
             else:
                 self.sizes.append(math.prod(product.arrays["d"].shape))
 
-    def jobs(self, spots: Spots | None) -> Iterator[_Job]:
+    def jobs(self, spots: Spots | None, kind: type) -> Iterator[_Job]:
         able = (each for each in self.recording.products() if not isinstance(self.ways[each[1].setup], str))
-        for index, each in enumerate(able):
+        for index, each in enumerate(able if any(isinstance(way, kind) for way in self.ways) else ()):
+            if not isinstance(self.ways[each[1].setup], kind):
+                continue
             if not spots or spots.counts[index] == self.sizes[index]:
                 yield _Job(*each, None, {})
             elif spots.counts[index]:
@@ -190,7 +193,7 @@ class _Work:
         for job in self._sound(jobs):
             way = self.ways[job.product.setup]
             assert isinstance(way, Rerun)
-            found = [job.arrays["d"], way.compute(job.arrays, job.product.lines), *places(job.product)]
+            found = [job.arrays["d"], way.compute(job.arrays, job.product.lines, recorded=True), *places(job.product)]
             if job.outputs is not None:
                 at = np.unravel_index(job.outputs, found[0].shape)
                 found = [np.broadcast_to(x, found[0].shape)[at] for x in found]
@@ -208,7 +211,7 @@ class _Work:
                 altered = name in self.recording.altered
                 where = job.product.number, job.entry.module, str(job.entry), job.setup.call
                 mismatches.append(Mismatch(*where, found, plan, altered, job.setup.remark))
-        return calls, outputs, mismatches
+        return calls, outputs, sorted(mismatches, key=lambda each: each.number)
 
 
 def _described(used: Iterable[tuple[Model | Rerun | str, Setup]]) -> tuple[str, ...]:

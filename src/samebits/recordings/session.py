@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from samebits.errors import BadFile, BadType, BadValue, SamebitsError, listed
+from samebits.errors import BadFile, BadType, BadValue, listed
 from samebits.plans.call import Call
 from samebits.plans.plan import plain
 from samebits.recordings.container import Full, Writer, as_path
@@ -96,7 +96,7 @@ class Session:
             except OSError as error:
                 self.failure = error.strerror or str(error)
                 self.writer.__exit__()  # which gives the program its disk back
-            except (MemoryError, RuntimeError, SamebitsError) as error:
+            except Exception as error:
                 self.unfinished = (
                     f"recording stopped at {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
                 )
@@ -141,7 +141,18 @@ class Session:
         if self.observer:
             self.observer.identify()
         about = provenance(each.device for each in self.setups if not each.emulated) | self.devices
-        self.writer.finish(dumped(Head(about, (*self.setups,), +self.unrecorded, self.unfinished, str(self.filters))))
+        self.writer.finish(
+            dumped(
+                Head(
+                    about,
+                    (*self.setups,),
+                    +self.unrecorded,
+                    self.unfinished,
+                    str(self.filters),
+                    bool(self.filters.modules or self.filters.calls),
+                )
+            )
+        )
 
 
 def provenance(devices: Iterable[str]) -> dict[str, str]:

@@ -29,7 +29,8 @@ class SpotCheck:
 
     def __str__(self) -> str:
         return (
-            f"This is a spot check with seed {self.seed}. Its chance of missing a call that is all wrong is "
+            f"This is a spot check with seed {self.seed}. Among the calls that it can check, its chance of missing one "
+            "that is all wrong is "
             f"{self.misses_one_call:.3g}; a fault in 1% of every call's outputs, at most "
             f"{self.misses_one_percent:.3g}; a single wrong output, at most {self.misses_one_output:.8g}."
         )

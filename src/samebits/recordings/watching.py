@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-Watcher: TypeAlias = Callable[[str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
-"""It gets an operator's name, a function that runs it, and its arguments, and returns its result."""
+Watcher: TypeAlias = Callable[[str, Callable[[], Any], tuple[Any, ...], dict[str, Any], list[Any]], Any]
+"""Given an operator's name, a function that runs it, its arguments and those that it changes, it gives the result."""
 
 _C: Any = torch._C
 _KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -59,6 +59,7 @@ def is_plain(x: object) -> bool:
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(x, torch.Tensor):
         return False
     wrapped = _C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x)
+    wrapped = wrapped or _C._functorch.is_legacy_batchedtensor(x)
     return x.layout == torch.strided and not (
         wrapped or x.is_meta or x.is_nested or x.is_quantized or x._is_zerotensor()
     )
@@ -74,9 +75,19 @@ def _register() -> object:
         space, _, own = full_name.partition("::")
         name, _, overload = own.partition(".")
         if space == "aten" and not _UNWATCHED.search(name) and not _has(full_name, "CompositeImplicitAutograd"):
-            returns = _C._get_schema(f"aten::{name}", overload).returns
-            if returns and not any(each.alias_info and not each.alias_info.is_write for each in returns):
-                aten.impl(own, functools.partial(_kernel, name, overload or "default"), with_keyset=True)
+            schema = _C._get_schema(f"aten::{name}", overload)
+            written = tuple(
+                (place, each.name)
+                for place, each in enumerate(schema.arguments)
+                if (each.alias_info and each.alias_info.is_write) or each.name in ("running_mean", "running_var")
+            )
+            is_view = any(each.alias_info and not each.alias_info.is_write for each in schema.returns)
+            if (schema.returns or written) and not is_view:
+                aten.impl(own, functools.partial(_kernel, name, overload or "default", written), with_keyset=True)
+    ops: Any = torch._ops  # operators such as flex_attention dispatch in Python, and must pass the key too
+    ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for each in ops._higher_order_ops.values():
+        each.fallthrough(_KEY)
     return others, aten
 
 
@@ -84,7 +95,9 @@ def _has(name: str, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
-def _kernel(name: str, overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel(
+    name: str, overload: str, written: tuple[tuple[int, str], ...], keys: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     operator = getattr(getattr(torch.ops.aten, name), overload)
 
     def run() -> Any:
@@ -95,7 +108,8 @@ def _kernel(name: str, overload: str, keys: Any, /, *args: Any, **kwargs: Any) -
         return run()
     if name.endswith(("mm", "mv", "dot")) and _comes_again(operator, keys, args):
         return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
-    return _watchers[-1](name, run, args, kwargs)
+    changed = [args[place] if place < len(args) else kwargs.get(key) for place, key in written]
+    return _watchers[-1](name, run, args, kwargs, changed)
 
 
 def _comes_again(operator: Any, keys: Any, args: tuple[Any, ...]) -> bool:
