@@ -85,7 +85,8 @@ def test_programs_that_a_watcher_could_break(path, torch):
         torch.jit.trace(torch.nn.Linear(4, 4), x)
         torch.autograd.functional.jacobian(torch.sin, x, vectorize=True)
         assert torch.ops.higher_order.cond(x.sum() > 0, torch.neg, torch.sin, (x,)).sum() == -16
-        x @ x, Unhashable(4, 4)(x)
+        layer = Unhashable(4, 4)
+        x @ x, layer(x)
     assert (len(y), entries(path)[-1].name, len(x.resize_(100))) == (100, "mm", 100)
     assert "recording stopped at TypeError: unhashable" in str(sb.replay(path))
 

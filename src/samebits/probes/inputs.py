@@ -62,9 +62,9 @@ class Source:
         self.formats, self.takes_c, self.rng = formats, takes_c, rng
 
     def dots(self, count: int, k: int, aim: Aim = Aim()) -> Dots:  # noqa: B008
-        """Mostly sparse sums, then dense and full ones, then some of every kind of `hard_inputs`; shuffled."""
+        """Mostly sparse sums, then dense, full and drained ones, then some of every kind of `hard_inputs`; shuffled."""
         parts = [self.sparse((count - count // 4, 1, 1), k, aim), self.dense((count // 8, 1, 1), k, aim)]
-        parts += [self.full(count // 32 + 1, k, aim).tiles]
+        parts += [self.full(count // 32 + 1, k, aim).tiles, self.drained(count // 32 + 1, k, aim).tiles]
         parts += [self.hard((count // 8 // len(KINDS) + 1, 1, 1), k, kind) for kind in KINDS]
         joined = Dots.joined(Dots(a[:, 0], b[:, :, 0], c[:, 0, 0]) for a, b, c in parts)
         return joined[self.rng.permutation(len(joined))[:count]]
@@ -99,6 +99,22 @@ class Source:
         almost = 2 - 2.0**-52
         a, b = sign * almost * (rank >= start - 1), np.where(rank >= start, almost, 1.0 * (rank == start - 1))
         return Dots(words(a, fa), words(b, fb), words((sign * almost * (start == 0))[:, 0] * self.takes_c + 0.0, total))
+
+    @in_default_fp_state
+    def drained(self, count: int, k: int, aim: Aim) -> Dots:
+        """Many products of one size and sign, and a c that cancels them and so lies far above each. One may be tiny."""
+        rng, (fa, fb, total) = self.rng, self.formats
+        rank = np.argsort(aim.order) if len(aim.order) == k else np.arange(k)
+        active = rank < np.where(rng.random((count, 1)) < 0.5, k, rng.integers(1, k + 1, (count, 1)))
+        tiny = (np.arange(k) == rng.integers(0, k, (count, 1))) & (rng.random((count, 1)) < 0.5)
+        drops = tiny * self._levels(count, aim)[:, 2:]
+        of_a, of_b = self._split(rng.integers(-4, 5, (count, 1)) + drops.max(1, keepdims=True) // 2 - drops)
+        plain = rng.choice([0.0, 0.5], (count, 1))
+        a, b = (np.abs(self._numbers((count, k), e, plain, f)) for e, f in ((of_a, fa), (of_b, fb)))
+        a, b = (words(x, f) * (active | tiny) for x, f in ((a * rng.choice([-1, 1], (count, 1)), fa), (b, fb)))
+        with np.errstate(all="ignore"):
+            c = np.nan_to_num(-(values(a, fa) * values(b, fb) * ~tiny).sum(1))
+        return Dots(a, b, words(c * self.takes_c + 0.0, total))
 
     def endings(self, count: int, k: int) -> Dots:
         """Terms in the last places alone, on which it shows whether zeros follow to fill an instruction."""

@@ -106,8 +106,10 @@ class _Inquiry:
         refinement.run()
         if not refinement.confirmed and refinement.misses_only_nan_words(refinement.best):
             device.one_nan = True
-            refinement = Refinement(device, self.source, k, length)
-            refinement.run()
+        elif refinement.confirmed or not refinement.is_near:
+            return refinement
+        refinement = Refinement(device, self.source, k, length)
+        refinement.run()
         return refinement
 
     def _settle(self, refinement: Refinement) -> tuple[int, Dots | None]:

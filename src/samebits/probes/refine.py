@@ -97,6 +97,11 @@ class Refinement:
             for unit in self._units[: attempt + 2]:
                 yield from search.kicks(unit)
 
+    @property
+    def is_near(self) -> bool:
+        """Whether the best unit misses so little that a fresh start may well find the right one."""
+        return 500 * self.search.evidence[: self.first].misses(self.best) < self.first
+
     def misses_only_nan_words(self, unit: Unit) -> bool:
         sample = self.search.sample
         return bool(same_or_nan(sample.d, predict(unit, sample.dots), unit.accumulator).all())

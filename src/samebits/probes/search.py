@@ -109,7 +109,8 @@ class Search:
 
     def _best(self, unit: Unit, name: str, wrong: Evidence) -> Unit:
         while True:
-            best = min([unit, *self._mending(self._variants(unit, name, name == "order"), wrong)], key=self.score)
+            others = itertools.chain(self._variants(unit, name, name == "order"), space.same_least_bit(unit, name))
+            best = min([unit, *self._mending(others, wrong)], key=self.score)
             if best == unit or name != "order" or self.exhausted:
                 return best
             unit, wrong = best, self.sample.against(best)

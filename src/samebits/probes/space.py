@@ -128,6 +128,20 @@ def choices(unit: Unit, name: str, nans: Sequence[int], *, near: bool = False) -
     return [each for each in dict.fromkeys(found) if each != now]
 
 
+def same_least_bit(unit: Unit, name: str) -> Iterator[Unit]:
+    """Wider adders whose exponent floor is as much higher. Small sums show only the difference of the two."""
+    if name == "alignment_bits" and isinstance(unit.sum, AlignedSum) and unit.sum.exponent_floor > -300:
+        for step in (*_STEPS, -1, -2):
+            wider = changed(unit, name, unit.sum.alignment_bits + step)
+            floor = unit.sum.exponent_floor + step
+            if (
+                wider
+                and floor in all_numbers(unit, "exponent_floor")
+                and (both := changed(wider, "exponent_floor", floor))
+            ):
+                yield both
+
+
 def all_numbers(unit: Unit, name: str) -> list[int | None]:
     """None, where a field can be that, is one past the last number."""
     low, high = RANGES[name]
