@@ -132,10 +132,9 @@ class Refinement:
             return False
 
         def pools() -> Iterator[tuple[Dots, list[Unit]]]:
-            yield (
-                Dots.joined([source.dots(count, self.length, aim_at([best, *rivals])), source.mutants(hard, count)]),
-                rivals,
-            )
+            aimed = aim_at([best, *rivals])
+            for size in (count // 8, count - count // 8):  # most rounds end at the first
+                yield Dots.joined([source.dots(size, self.length, aimed), source.mutants(hard, size)]), rivals
             for rival in rivals:  # where one number is in doubt, at that number alone
                 if aim := aim_at_difference(best, rival):
                     yield Dots.of(source.sparse((count // 16, 4, 4), self.length, aim)), [rival]
