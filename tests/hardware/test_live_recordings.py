@@ -75,6 +75,15 @@ def test_training_is_unchanged_and_replays(torch, tmp_path, dtype):
     assert sb.replay(path, device="cuda").same
 
 
+def test_an_optimizers_step_is_seen(torch, tmp_path):
+    for rate in (1, 2):
+        weight = torch.ones(8, device="cuda")
+        weight.grad = torch.ones_like(weight)
+        with sb.record(tmp_path / f"{rate}.safetensors"):
+            torch.optim.SGD([weight], rate).step()
+    assert sb.diff(tmp_path / "1.safetensors", tmp_path / "2.safetensors").divergence.operator == "_foreach_add_"
+
+
 def test_unusual_calls_replay(torch, tmp_path, monkeypatch):
     torch.manual_seed(0)
     a, b, c = (torch.randn(*s, device="cuda").half() for s in ((3, 48, 2048), (3, 2048, 64), (3, 48, 64)))
