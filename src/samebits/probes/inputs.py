@@ -62,8 +62,9 @@ class Source:
         self.formats, self.takes_c, self.rng = formats, takes_c, rng
 
     def dots(self, count: int, k: int, aim: Aim = Aim()) -> Dots:  # noqa: B008
-        """Mostly sparse sums, then dense, full and drained ones, then some of every kind of `hard_inputs`; shuffled."""
-        parts = [self.sparse((count - count // 4, 1, 1), k, aim), self.dense((count // 8, 1, 1), k, aim)]
+        """Mostly sparse sums, then some of each other kind here and of `hard_inputs`; shuffled."""
+        parts = [self.sparse((count - count // 3, 1, 1), k, aim), self.dense((count // 8, 1, 1), k, aim)]
+        parts += [self._spread(self.hairs(count // 10 + 1, min(k, 3), aim), k, aim)]
         parts += [self.full(count // 32 + 1, k, aim).tiles, self.drained(count // 32 + 1, k, aim).tiles]
         parts += [self.hard((count // 8 // len(KINDS) + 1, 1, 1), k, kind) for kind in KINDS]
         joined = Dots.joined(Dots(a[:, 0], b[:, :, 0], c[:, 0, 0]) for a, b, c in parts)
@@ -142,9 +143,12 @@ class Source:
         return self.terms(shape, k, aim, np.ones((shape[0], k), bool))
 
     def sparse(self, shape: tuple[int, int, int], k: int, aim: Aim) -> Tiles:
+        return self._spread(self.terms(shape, min(k, TERMS), aim), k, aim)
+
+    def _spread(self, few: Tiles, k: int, aim: Aim) -> Tiles:
         """The terms lie near each other in half of the sums, so that they share a block. The rest are zeros."""
-        rng, (count, m, n), size = self.rng, shape, min(k, TERMS)
-        few_a, few_b, c = self.terms(shape, size, aim)
+        rng, (few_a, few_b, c) = self.rng, few
+        (count, m, n), size = c.shape, few_a.shape[2]
         spread = rng.choice([1, 2, max(1, k // 8), k, k], (count, 1))
         places = (rng.integers(0, k, (count, 1)) + np.cumsum(rng.integers(0, spread, (count, size)) + 1, 1)) % k
         places = rng.permuted(places if size < k else np.tile(np.arange(k), (count, 1)), axis=1)
@@ -196,6 +200,22 @@ class Source:
                 some = (low <= role) & (role < high)
                 c[some] = np.nan_to_num(-values(a[some, :, :last], fa) @ values(b[some, :last], fb))
         return a, b, words(c, total)
+
+    @in_default_fp_state
+    def hairs(self, count: int, size: int, aim: Aim) -> Tiles:
+        """Powers of two: c or a product, half of its last place, and a hair at an adder's edge that breaks the tie."""
+        rng, (fa, fb, total) = self.rng, self.formats
+        tie = rng.choice([*aim.results, total.fraction_bits], count) + rng.integers(1, 3, count)
+        edge = rng.choice(aim.widths or range(51), count) + rng.choice([-2, -1, 0, 0, 1, 1, 2], count)
+        hair = np.choose(rng.choice([0, 0, 1, 2], count), [edge, tie + edge, tie + rng.integers(1, 40, count)])
+        drops = np.stack([tie, np.maximum(hair, 0), 0 * tie], 1)[:, :size]
+        by_c = (rng.random((count, 1)) < 0.8) & self.takes_c
+        active = (np.arange(size) < 2) | ~by_c
+        top = self._top(count, aim, drops, active)
+        of_a, of_b = self._split(top - drops)
+        a, b = (words(self._numbers(drops.shape, e, np.ones(1), f), f) * active for e, f in ((of_a, fa), (of_b, fb)))
+        c = words(self._numbers((count, 1), top, np.full(1, 0.6), total), total) * by_c
+        return Dots(a, b, c[:, 0]).tiles
 
     def _levels(self, count: int, aim: Aim) -> Array:
         """Three distances below the top: none, and two that lie near a width, or anywhere."""
