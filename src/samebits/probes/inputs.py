@@ -64,7 +64,7 @@ class Source:
     def dots(self, count: int, k: int, aim: Aim = Aim()) -> Dots:  # noqa: B008
         """Mostly sparse sums, then some of each other kind here and of `hard_inputs`; shuffled."""
         parts = [self.sparse((count - count // 3, 1, 1), k, aim), self.dense((count // 8, 1, 1), k, aim)]
-        parts += [self._spread(self.hairs(count // 10 + 1, min(k, 3), aim), k, aim)]
+        parts += [self._spread(self.hairs(count // 8 + 1, min(k, 5), aim), k, aim)]
         parts += [self.full(count // 32 + 1, k, aim).tiles, self.drained(count // 32 + 1, k, aim).tiles]
         parts += [self.hard((count // 8 // len(KINDS) + 1, 1, 1), k, kind) for kind in KINDS]
         joined = Dots.joined(Dots(a[:, 0], b[:, :, 0], c[:, 0, 0]) for a, b, c in parts)
@@ -203,17 +203,25 @@ class Source:
 
     @in_default_fp_state
     def hairs(self, count: int, size: int, aim: Aim) -> Tiles:
-        """Powers of two: c or a product, half of its last place, and a hair at an adder's edge that breaks the tie."""
+        """Powers of two: c or a product, half of its last place, and a hair at an adder's edge that breaks the tie.
+
+        In some the half comes in two quarters, and a second hair cancels the first unless they are rounded apart.
+        """
         rng, (fa, fb, total) = self.rng, self.formats
         tie = rng.choice([*aim.results, total.fraction_bits], count) + rng.integers(1, 3, count)
         edge = rng.choice(aim.widths or range(51), count) + rng.choice([-2, -1, 0, 0, 1, 1, 2], count)
-        hair = np.choose(rng.choice([0, 0, 1, 2], count), [edge, tie + edge, tie + rng.integers(1, 40, count)])
-        drops = np.stack([tie, np.maximum(hair, 0), 0 * tie], 1)[:, :size]
+        halved, twins = (rng.random((2, count)) < [[0.3], [0.4]]) & (size > 3)
+        tie += halved
+        hair = np.choose(rng.choice([0, 1, 1, 2], count), [edge, tie + edge, tie + rng.integers(1, 40, count)])
         by_c = (rng.random((count, 1)) < 0.8) & self.takes_c
-        active = (np.arange(size) < 2) | ~by_c
+        drops = np.stack([tie, hair, *[tie, hair] * (size > 3), 0 * tie], 1).clip(0)[:, :size]
+        active = np.stack([tie >= 0, tie >= 0, *[halved, twins] * (size > 3), ~by_c[:, 0]], 1)[:, :size]
         top = self._top(count, aim, drops, active)
         of_a, of_b = self._split(top - drops)
-        a, b = (words(self._numbers(drops.shape, e, np.ones(1), f), f) * active for e, f in ((of_a, fa), (of_b, fb)))
+        a, b = (self._numbers(drops.shape, e, np.ones(1), f) for e, f in ((of_a, fa), (of_b, fb)))
+        if size > 3:
+            a[:, 2:4], b[:, 2:4] = a[:, :2] * [1, -1], b[:, :2]
+        a, b = words(a, fa) * active, words(b, fb) * active
         c = words(self._numbers((count, 1), top, np.full(1, 0.6), total), total) * by_c
         return Dots(a, b, c[:, 0]).tiles
 
