@@ -43,7 +43,7 @@ def test_shipped_units(unit):
             assert example.other is None or bits(example.other) != bits(example.d)
 
 
-@pytest.mark.parametrize("seed", [3, 4, 5, 17])
+@pytest.mark.parametrize("seed", [3, 4, 5, 17, 1044, 1125, 1189])
 def test_units_that_no_gpu_has(seed):
     unit = unit_to_probe(seed)
     assert shipped.alike(unit, sb.probe(unit).unit, effort=2)
