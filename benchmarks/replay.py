@@ -1,6 +1,7 @@
 """What recording and replaying cost: `python -m benchmarks.replay`. It needs PyTorch, and room for the trace."""
 
 import argparse
+import contextlib
 import multiprocessing
 import resource
 import runpy
@@ -30,14 +31,23 @@ def products_alone(path):
         return sum(timed(*call)[1] for call in calls)
 
 
+def hashes_alone(path):
+    """The seconds to read and hash every array, on every CPU."""
+    with Recording(path) as recording:
+        return timed(recording.verify)[1]
+
+
 def ratio(path, rounds):
     laps = []
     for _ in range(rounds):
         found, seconds = timed(sb.replay, path)
         assert found.same
-        laps.append((seconds, products_alone(path)))
-    whole, alone = np.median(laps, 0)
-    return f"{path.stat().st_size / 1e9:.2f} GB, replay {whole:.2f} s, its products {alone:.2f} s: {whole / alone:.2f}x"
+        laps.append((seconds, products_alone(path), hashes_alone(path)))
+    whole, alone, hashes = np.median(laps, 0)
+    return (
+        f"{path.stat().st_size / 1e9:.2f} GB, replay {whole:.2f} s, its products {alone:.2f} s: {whole / alone:.2f}x; "
+        f"reading and hashing {hashes:.2f} s"
+    )
 
 
 def peak():
@@ -45,7 +55,7 @@ def peak():
 
 
 def record_gpt2(path, batch):
-    with sb.torch.emulate("h100"), sb.record(path):
+    with contextlib.redirect_stdout(None), sb.torch.emulate("h100"), sb.record(path):
         runpy.run_path(str(GPT2))["main"](["--batch", str(batch), "--device", "cpu"])
 
 
@@ -65,7 +75,7 @@ def record_large(path, gigabytes):
 
 
 def replay_large(path):
-    return f"{ratio(path, 1)}; it peaks at {peak()}"
+    return f"{ratio(path, 3)}; it peaks at {peak()}"
 
 
 def fresh(call, *arguments):
@@ -81,7 +91,7 @@ def main():
         path = Path(folder, "run.safetensors")
         for batch in (1, 8):
             fresh(record_gpt2, path, batch)
-            print(f"GPT-2, batch {batch}: {fresh(ratio, path, 5)}", flush=True)
+            print(f"GPT-2, batch {batch}: {fresh(ratio, path, 9)}", flush=True)
         print(fresh(record_large, path, given.gigabytes), flush=True)
         print(fresh(replay_large, path))
     a, b = np.random.default_rng(0).standard_normal((2, 1024, 1024))

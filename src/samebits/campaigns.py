@@ -13,19 +13,28 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_TASKS, _MOST_BYTES = 512, 1 << 28  # that wait at once
+_BYTES_FOR_EACH = 1 << 26
 _CONNECT_SECONDS = 10
 
 
 def in_order(
-    executor: Executor, work: Callable[[T], R], tasks: Iterable[T], size: Callable[[T], int] = lambda _: 0
+    executor: Executor,
+    work: Callable[[T], R],
+    tasks: Iterable[T],
+    size: Callable[[T], int] = lambda _: 0,
+    workers: int | None = None,
 ) -> Generator[R, None, None]:
-    """As `executor.map`, but tasks are drawn only as results are taken. `size` gives the bytes that one holds."""
+    """As `executor.map`, but tasks are drawn only as results are taken. `size` gives the bytes that one holds.
+
+    Where `workers` are known to be few, fewer bytes wait, since memory that is used again costs less than new.
+    """
+    most = min(_MOST_BYTES, workers * _BYTES_FOR_EACH) if workers else _MOST_BYTES
     waiting: deque[tuple[Future[R], int]] = deque()
     held = 0
     try:
         for task in tasks:
             held += (own := size(task))
-            while waiting and (held > _MOST_BYTES or len(waiting) >= _MOST_TASKS or waiting[0][0].done()):
+            while waiting and (held > most or len(waiting) >= _MOST_TASKS or waiting[0][0].done()):
                 held -= waiting[0][1]
                 yield waiting.popleft()[0].result()
             waiting.append((executor.submit(work, task), own))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 from collections.abc import Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,6 +32,7 @@ class Recording(contextlib.AbstractContextManager["Recording"]):
         self.path = as_path(path)
         self.altered: set[str] = set()
         self._intact: set[str] = set()
+        self._kinds: list[str] = []  # of each entry that has been read
         with contextlib.ExitStack() as opened:
             self.file = opened.enter_context(Reader(self.path))
             with self._line(0):
@@ -49,15 +51,21 @@ class Recording(contextlib.AbstractContextManager["Recording"]):
         except SamebitsError as error:
             raise BadFile(f"{self.path}: line {number + 1} of its index is wrong: {error}") from None
 
-    def entries(self) -> Iterator[Entry]:
-        for number, line in itertools.islice(enumerate(self.file.lines()), 1, None):
-            with self._line(number):
+    def entries(self, kind: str | None = None) -> Iterator[Entry]:
+        """All, or those of one kind. The others are checked too, but only the first time."""
+        for at, line in enumerate(itertools.islice(self.file.lines(), 1, None)):
+            if kind and at < len(self._kinds) and self._kinds[at] != kind:
+                continue
+            with self._line(at + 1):
                 entry: Entry = loaded(Entry, parse(line), "an entry")
                 self._check(entry)
-            yield entry
+            if at == len(self._kinds):
+                self._kinds.append(sys.intern(entry.kind))
+            if kind in (None, entry.kind):
+                yield entry
 
     def products(self) -> Iterator[tuple[Entry, Product, Setup]]:
-        return ((e, e.product, self.head.setups[e.product.setup]) for e in self.entries() if e.product)
+        return ((e, e.product, self.head.setups[e.product.setup]) for e in self.entries("product") if e.product)
 
     def array(self, stored: Stored, *, strict: bool = True) -> Array:
         """Its hash is checked when it is first read. Unless this is `strict`, a wrong one only joins `altered`."""

@@ -57,11 +57,11 @@ def replay(
     """
     sample, seed = plain(sample), plain(seed)
     _check_arguments(gpu, device, sample, seed, executor, run_code, pages)
-    local = ThreadPoolExecutor(thread_count(None))
+    local = ThreadPoolExecutor(threads := thread_count(None))
     with Recording(path) as recording, local, campaigns.chosen(executor, local) as pool:
         setups = recording.head.setups
         ways = [_way(setup, gpu, device) for setup in setups]
-        launches = sum(entry.kind == "launch" for entry in recording.entries())
+        launches = sum(1 for _ in recording.entries("launch"))
         work = _Work(recording, ways)
         spots = Spots(work.sizes, sample, seed) if sample and work.sizes else None
         if not work.sizes and not (launches and run_code):
@@ -70,11 +70,11 @@ def replay(
         if launches and not run_code:
             work.skipped["launches hold code, which runs only with run_code=True"] = launches
         emulated, live = (
-            campaigns.in_order(local, work.load, work.jobs(spots, kind), _Job.size) for kind in (Model, Rerun)
+            campaigns.in_order(local, work.load, work.jobs(spots, kind), _Job.size, threads) for kind in (Model, Rerun)
         )
         with contextlib.closing(emulated), contextlib.closing(live):
             checked, outputs, mismatches = work.tally(
-                itertools.chain(work.on_emulator(emulated, pool), work.on_device(live))
+                itertools.chain(work.on_emulator(emulated, pool, None if executor else threads), work.on_device(live))
             )
         recording.verify(everything=not spots, excused=work.blamed)
         return Replay(
@@ -170,7 +170,7 @@ class _Work:
             else:
                 yield job
 
-    def on_emulator(self, jobs: Iterable[_Job], pool: Executor) -> Iterator[tuple[_Job, Gap]]:
+    def on_emulator(self, jobs: Iterable[_Job], pool: Executor, workers: int | None) -> Iterator[tuple[_Job, Gap]]:
         owners: deque[_Job] = deque()
 
         def tasks() -> Iterator[blocks.Block]:
@@ -182,9 +182,8 @@ class _Work:
                     owners.append(owner)
                     yield each
 
-        owned = (
-            (owners.popleft(), each) for each in campaigns.in_order(pool, blocks.Block.check, tasks(), lambda x: x.size)
-        )
+        gaps = campaigns.in_order(pool, blocks.Block.check, tasks(), lambda x: x.size, workers)
+        owned = ((owners.popleft(), each) for each in gaps)
         for _, group in itertools.groupby(owned, key=lambda each: id(each[0])):
             own = list(group)
             yield own[0][0], joined(each for _, each in own)

@@ -20,6 +20,7 @@ _OWN_FORMS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     Plan: (tables.as_table, plan_from),
     Unit: (storage.as_table, storage.from_table),
 }
+_LARGEST = 1 << 62
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -37,9 +38,11 @@ def dumped(x: Any) -> Any:
 
 def loaded(kind: Any, x: Any, name: str) -> Any:
     """Whole numbers are counts, from 0 to 2^62."""
+    if type(x) is kind and (kind is not int or 0 <= x <= _LARGEST):
+        return x
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if kind is int:
-        check_range(name, x, 0, 1 << 62)
+        check_range(name, x, 0, _LARGEST)
     elif origin is typing.Literal:
         check_choice(name, x, parts)
     elif origin in (types.UnionType, typing.Union):
@@ -53,6 +56,6 @@ def loaded(kind: Any, x: Any, name: str) -> Any:
     elif dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(x, dict):
         hints = _hints(kind)
         return tables.from_table(kind, {k: loaded(hints[k], v, k) if k in hints else v for k, v in x.items()})
-    elif type(x) is not kind:
+    else:
         raise BadValue(f"{name} cannot be {x!r:.40}")
     return x
