@@ -98,5 +98,5 @@ def test_pytorchs_own_calls_are_captured_from_an_emulated_gpu(torch, tmp_path, c
 def test_with_no_gpu_the_message_says_what_needs_none(torch):
     if torch.cuda.is_available():
         pytest.skip("there is a GPU")
-    with pytest.raises(sb.SamebitsError, match="plan_for needs none"):
+    with pytest.raises(sb.SamebitsError, match="plan_for and the emulator need none"):
         sb.capture_plans([sb.Call("mm", 1, 1, 1, "fp16")])

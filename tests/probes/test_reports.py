@@ -133,6 +133,11 @@ def test_operands_that_lose_bits():
     assert said(sb.probe(box, "fp32", k=4))["operand bits"] == "12 fraction bits count, and the rest are dropped"
 
 
+def test_a_plain_loop_says_its_order():
+    found = sb.probe(lambda a, b: sb.matmul(a, b, gpu="h100", dtype="fp32"), "fp32")
+    assert said(found)["summation tree"] == "one term at a time, in ascending order"
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_this_cpus_own_product(library):
     """Its order differs from one CPU to the next. These facts do not."""

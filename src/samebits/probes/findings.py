@@ -86,6 +86,8 @@ def of_unit(unit: Unit, search: Search, device: Device) -> Iterator[Finding]:
         text = in_words([_balanced(order[i : i + size]) for i in range(0, unit.k, size)])
     if unit.k > 1:
         yield Finding("summation tree", text, witness({"ascending order": space.changed(unit, "order", ())}))
+    elif device.k is None:
+        yield Finding("summation tree", "one term at a time, in ascending order", None)
     if device.takes_c:
         yield Finding("where c enters", _WHERE_C_ENTERS[type(unit.arithmetic)], None)
 
