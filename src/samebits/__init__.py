@@ -18,7 +18,9 @@ from samebits.units.catalog import unit
 from samebits.units.unit import Unit
 
 if TYPE_CHECKING:
+    from samebits import kernels as kernels
     from samebits import testing as testing
+    from samebits import tile as tile
     from samebits import torch as torch
     from samebits.capture.session import capture_plans
     from samebits.explaining.explain import explain
@@ -72,7 +74,7 @@ _LATER |= {"shrink": "recordings.reducing", "launch": "recordings.launching"}
 
 def __getattr__(name: str) -> Any:
     """What few programs need loads when it is first used."""
-    if name in ("testing", "torch"):
+    if name in ("kernels", "testing", "tile", "torch"):
         return importlib.import_module(f"samebits.{name}")
     if name in _LATER:
         return getattr(importlib.import_module(f"samebits.{_LATER[name]}"), name)

@@ -17,8 +17,15 @@ import numpy as np
 from samebits.errors import BadValue, Unavailable
 from samebits.runtime import nvrtc
 
+_ATTRIBUTES = (
+    "COMPUTE_CAPABILITY_MAJOR",
+    "COMPUTE_CAPABILITY_MINOR",
+    "MULTIPROCESSOR_COUNT",
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+)
 
-def _call(name: str, *arguments: object) -> Any:
+
+def call(name: str, *arguments: object) -> Any:
     status, *results = getattr(nvrtc.bindings("driver"), name)(*arguments)
     if status:
         raise (MemoryError if "OUT_OF_MEMORY" in status.name else RuntimeError)(f"{name} gave {status.name}")
@@ -31,20 +38,19 @@ class Device:
     def __init__(self, index: int) -> None:
         names = nvrtc.bindings("driver").CUdevice_attribute
         try:
-            _call("cuInit", 0)
-            handle = _call("cuDeviceGet", index)
+            call("cuInit", 0)
+            handle = call("cuDeviceGet", index)
         except (RuntimeError, OSError) as error:
             reason = str(error) if " gave CUDA_" in str(error) else "NVIDIA's driver is not installed"
             raise Unavailable(f"CUDA found no GPU: {reason}") from None
-        major, minor, self.multiprocessors = (
-            _call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        major, minor, self.multiprocessors, self.shared_limit = (
+            call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle) for name in _ATTRIBUTES
         )
-        texts = (_call(name, 128, handle) for name in ("cuDeviceGetName", "cuDeviceGetPCIBusId"))
+        texts = (call(name, 128, handle) for name in ("cuDeviceGetName", "cuDeviceGetPCIBusId"))
         self.name, self.bus = (text.partition(b"\0")[0].decode(errors="replace") for text in texts)
         self.index, self.architecture = index, f"sm_{major}{minor}"
-        self.driver = "{}.{}".format(*divmod(_call("cuDriverGetVersion") // 10, 100))
-        self.context = _call("cuDevicePrimaryCtxRetain", handle)
+        self.driver = "{}.{}".format(*divmod(call("cuDriverGetVersion") // 10, 100))
+        self.context = call("cuDevicePrimaryCtxRetain", handle)
         self.codes: dict[str, bytes] = {}
         self.modules: dict[bytes, Any] = {}
 
@@ -65,19 +71,19 @@ class Queue:
             torch = sys.modules["torch"]
             self._tensors.append(torch.empty(size, dtype=torch.uint8, device=self._torch_device))
             return int(self._tensors[-1].data_ptr())
-        address = _call("cuMemAlloc", max(size, 1))
-        self._cleanup.callback(_call, "cuMemFree", address)
+        address = call("cuMemAlloc", max(size, 1))
+        self._cleanup.callback(call, "cuMemFree", address)
         return int(address)
 
     def send(self, x: np.ndarray[Any, Any]) -> int:
         """The address of a copy of a contiguous array. The driver has read x by the time that this returns."""
         address = self.allocate(x.nbytes)
         if x.nbytes:
-            _call("cuMemcpyHtoDAsync", address, x.ctypes.data, x.nbytes, self._stream)
+            call("cuMemcpyHtoDAsync", address, x.ctypes.data, x.nbytes, self._stream)
         return address
 
     def download(self, host_address: int, address: int, size: int) -> None:
-        _call("cuMemcpyDtoH", host_address, address, size)
+        call("cuMemcpyDtoH", host_address, address, size)
 
     def launch(
         self, source: str, headers: Mapping[str, str], kernel: str, blocks: int, threads: int, argument: Sequence[int]
@@ -90,11 +96,11 @@ class Queue:
     def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> None:
         """Runs a kernel whose one parameter is a struct of 64-bit integers."""
         if code not in (modules := self._device.modules):
-            modules[code] = _call("cuModuleLoadData", code)
-        function = _call("cuModuleGetFunction", modules[code], kernel.encode())
+            modules[code] = call("cuModuleLoadData", code)
+        function = call("cuModuleGetFunction", modules[code], kernel.encode())
         struct = np.array(argument, np.int64)
         pointers = np.array([struct.ctypes.data], np.uint64)
-        _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self._stream, pointers.ctypes.data, 0)
+        call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self._stream, pointers.ctypes.data, 0)
 
     def run(
         self, image: bytes, kernel: str, grid: Sequence[int], block: Sequence[int], shared: int, values: Sequence[bytes]
@@ -103,8 +109,8 @@ class Queue:
         driver = nvrtc.bindings("driver")
         try:
             if image not in (modules := self._device.modules):
-                modules[image] = _call("cuModuleLoadData", image + b"\0")
-            function = _call("cuModuleGetFunction", modules[image], kernel.encode(errors="replace"))
+                modules[image] = call("cuModuleLoadData", image + b"\0")
+            function = call("cuModuleGetFunction", modules[image], kernel.encode(errors="replace"))
         except RuntimeError as error:
             missing = f'the code has no kernel {kernel[:60]!r}; is it extern "C"?'
             raise BadValue(missing if "NOT_FOUND" in str(error) else f"the GPU cannot load the code: {error}") from None
@@ -117,26 +123,26 @@ class Queue:
         pointers = np.array([each.ctypes.data for each in kept] or [0], np.uint64)
         try:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call("cuFuncSetAttribute", function, limit, shared)
-            _call("cuLaunchKernel", function, *grid, *block, shared, self._stream, pointers.ctypes.data, 0)
+            call("cuFuncSetAttribute", function, limit, shared)
+            call("cuLaunchKernel", function, *grid, *block, shared, self._stream, pointers.ctypes.data, 0)
         except RuntimeError as error:
             raise BadValue(f"{kernel} cannot start with this grid, block and shared memory: {error}") from None
         try:
-            _call("cuStreamSynchronize", self._stream)
+            call("cuStreamSynchronize", self._stream)
         except RuntimeError as error:
             self._cleanup.pop_all()  # the context is lost, so freeing would only raise again
             raise BadValue(f"{kernel} faulted: {error}") from None
 
     def timed(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> float:
         """`start`, and the seconds that the kernel ran."""
-        before, after = events = [_call("cuEventCreate", 0) for _ in range(2)]
+        before, after = events = [call("cuEventCreate", 0) for _ in range(2)]
         for event in events:
-            self._cleanup.callback(_call, "cuEventDestroy", event)
-        _call("cuEventRecord", before, self._stream)
+            self._cleanup.callback(call, "cuEventDestroy", event)
+        call("cuEventRecord", before, self._stream)
         self.start(code, kernel, blocks, threads, argument)
-        _call("cuEventRecord", after, self._stream)
-        _call("cuEventSynchronize", after)
-        return float(_call("cuEventElapsedTime", before, after)) / 1000
+        call("cuEventRecord", after, self._stream)
+        call("cuEventSynchronize", after)
+        return float(call("cuEventElapsedTime", before, after)) / 1000
 
 
 @contextlib.contextmanager
@@ -144,8 +150,8 @@ def queue(torch_device: Any = None, index: int = 0) -> Iterator[Queue]:
     """On a torch device's current stream, or with None on the default stream of the GPU with this index."""
     gpu = device(torch_device.index if torch_device else index)
     with contextlib.ExitStack() as cleanup:
-        _call("cuCtxPushCurrent", gpu.context)
-        cleanup.callback(_call, "cuCtxPopCurrent")
+        call("cuCtxPushCurrent", gpu.context)
+        cleanup.callback(call, "cuCtxPopCurrent")
         yield Queue(gpu, torch_device, cleanup)
 
 

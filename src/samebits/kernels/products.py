@@ -1,0 +1,28 @@
+"""The matrix product, with a bias and an activation in its registers."""
+
+from collections.abc import Callable
+
+from samebits import tile
+from samebits.tile import Global, Tile
+
+PROMOTION = 128
+"""The fp8 unit keeps 13 bits of its sum, so a chain of this many terms is added to an fp32 total, as in cuBLAS."""
+
+
+@tile.kernel
+def gemm(
+    a: Global, b: Global, out: Global, bias: Global | None = None, activation: Callable[[Tile], Tile] | None = None
+) -> None:
+    rows, columns = tile.grid(rows=out.shape[0], columns=out.shape[1])
+    fp8 = a.dtype.word.itemsize == 1
+    depth = PROMOTION if fp8 else 64
+    total = tile.zeros(rows, columns)
+    for step in tile.range(tile.cdiv(a.shape[1], depth)):
+        k = tile.block(step, depth)
+        left, right = tile.stage(a[rows, k]), tile.stage(b[k, columns])
+        total = total + tile.mma(left, right) if fp8 else tile.mma(left, right, total)
+    if bias is not None:
+        total = total + tile.load(bias[columns])
+    if activation is not None:
+        total = activation(total)
+    tile.store(out[rows, columns], total.to(out.dtype))

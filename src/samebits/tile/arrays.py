@@ -1,0 +1,88 @@
+"""What a kernel learns of the arrays that it is called with, and which of them it needs laid out afresh."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from samebits.errors import BadType, BadValue
+from samebits.formats.arrays import byte_strides, check_dense, is_tensor
+from samebits.formats.format import FP64, format_of, type_name
+from samebits.tile import placement
+from samebits.tile.program import MAX_INDEX, ArrayType, Layout, Misuse, Program
+
+MAX_DIMENSIONS = 5
+ALIGNMENT = 16
+
+
+class Memory(NamedTuple):
+    """An array's shape, and its strides in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    word: int
+
+    @staticmethod
+    def of(x: Any) -> "Memory":
+        return Memory(tuple(x.shape), byte_strides(x), x.itemsize)
+
+    def reach(self, address: int) -> range:
+        """The bytes from its lowest element to its highest."""
+        steps = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
+        return range(address + low, address + high + self.word) if all(self.shape) else range(0)
+
+    def overlaps_itself(self) -> bool:
+        """True unless each axis steps over all the finer ones."""
+        spanned = self.word
+        for stride, size in sorted((abs(x), size) for x, size in zip(self.strides, self.shape, strict=True) if size > 1):
+            if stride < spanned:
+                return all(self.shape)
+            spanned += (size - 1) * stride
+        return False
+
+
+def address_of(x: Any) -> int:
+    return int(x.data_ptr() if is_tensor(x) else x.ctypes.data)
+
+
+def type_of(name: str, x: Any) -> ArrayType:
+    if is_tensor(x):
+        check_dense(x, name)
+    if (format := format_of(x.dtype)) in (None, FP64):
+        raise BadType(f"{name} is {type_name(x.dtype)}; kernels take float32, float16, bfloat16 and float8")
+    assert format
+    shape, strides, word = Memory.of(x)
+    if len(shape) > MAX_DIMENSIONS or max(shape, default=0) > MAX_INDEX:
+        raise BadValue(f"{name} is {shape}; kernels take {MAX_DIMENSIONS} dimensions, of up to {MAX_INDEX:,} each")
+    found = []
+    layouts: tuple[Layout, ...] = ("row_major", "column_major")
+    for layout, axis in zip(layouts, range(len(shape) - 1, -1, -1), strict=False):
+        if strides[axis] == word or shape[axis] == 1:
+            steps = [shape[axis] * word, *(strides[i] for i, size in enumerate(shape) if i != axis and size != 1)]
+            aligned = all(shape) and all(step > 0 for step in steps) and not any(n % ALIGNMENT for n in (address_of(x), *steps))
+            found.append(ArrayType(name, format, len(shape), layout, aligned))
+    return max(found, key=lambda each: each.aligned, default=ArrayType(name, format, len(shape), "strided", False))
+
+
+def restaged(program: Program) -> dict[int, ArrayType]:
+    """The arrays that go to shared memory by way of a copy, and the copies' types. The GPU fetches only aligned lines,
+    and multiplies 8-bit values only along them."""
+    wanted: dict[int, ArrayType] = {}
+    for op in program.of_kind("mma"):
+        for which, x in enumerate(op.inputs[:2]):
+            if x.kind == "stage":
+                given = program.arrays[x.detail.array]
+                turned = given.format.word.itemsize == 1 and not placement.along_k(program, op, which)
+                layout: Layout = "row_major" if placement.contiguous_axis(program, x) != turned else "column_major"
+                if wanted.setdefault(x.detail.array, given._replace(layout=layout, aligned=True)).layout != layout:
+                    raise Misuse.at(op.line, f"{given.name} has 8-bit values, so K must be the same axis of it each time")
+    return {number: type for number, type in wanted.items() if type != program.arrays[number]}
+
+
+def check_outputs(program: Program, memories: Sequence[Memory], addresses: Sequence[int]) -> None:
+    reaches = list(map(Memory.reach, memories, addresses))
+    for output, other in itertools.product(program.outputs, range(len(memories))):
+        mine, theirs = reaches[output], reaches[other]
+        if memories[output].overlaps_itself() if output == other else max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+            whose = "itself" if output == other else program.arrays[other].name
+            raise BadValue(f"{program.arrays[output].name} is written, so its memory must not overlap {whose}")

@@ -1,0 +1,198 @@
+"""`kernel`: a function of tiles that can be called on arrays."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebits.errors import BadType, BadValue, Unavailable, listed
+from samebits.formats.arrays import is_tensor, to_numpy
+from samebits.runtime import cuda
+from samebits.tile import tuner
+from samebits.tile.arrays import Memory, address_of, check_outputs, restaged, type_of
+from samebits.tile.choosing import candidates
+from samebits.tile.constants import fingerprint
+from samebits.tile.cuda.launch import Launch, laid_out, target_of
+from samebits.tile.cuda.target import Target
+from samebits.tile.interpreter import Part, interpret
+from samebits.tile.program import ArrayType, Line, Misuse, Program
+from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.tiles import Global
+from samebits.tile.tracing import tracing
+from samebits.units import catalog
+from samebits.units.catalog import Gpu
+
+_OPTIONS = ("gpu", "schedule", "instruction", "target")
+_MAX_LAUNCHES = 4096
+
+
+@dataclass(frozen=True)
+class _Constants:
+    key: Hashable
+    values: Mapping[str, Any] = field(compare=False)
+
+
+class _Ready(NamedTuple):
+    """All that a call on CUDA tensors needs, for one set of shapes and strides."""
+
+    program: Program
+    memories: list[Memory]
+    copies: dict[int, ArrayType]
+    launch: Launch
+    tuned: bool
+
+
+class Kernel:
+    """What `@tile.kernel` makes of a function. Arguments that are arrays or tensors reach the function as `Global`s, and
+    all others as they are. It is traced once for each set of types, layouts and constants, whatever the sizes."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        if not inspect.isfunction(function):
+            raise BadType(f"tile.kernel takes a function, not {type(function).__name__}")
+        self._function, self._signature, code = function, inspect.signature(function), function.__code__
+        self._line = Line(code.co_filename, code.co_firstlineno, "")
+        for name, parameter in self._signature.parameters.items():
+            if name in _OPTIONS or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise Misuse.at(self._line, f"a kernel's parameters are plain names, other than {listed(_OPTIONS, 'and')}")
+        self._program = functools.lru_cache(maxsize=256)(self._traced)
+        self._ready: dict[Hashable, _Ready] = {}
+        functools.update_wrapper(self, function)
+
+    def __call__(
+        self,
+        *args: Any,
+        gpu: Gpu | None = None,
+        schedule: Schedule | None = None,
+        instruction: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Fills the arrays that the kernel stores to: on their GPU if they are CUDA tensors, else in the interpreter.
+
+        Args:
+            gpu: Whose bits the interpreter gives. CUDA tensors need none, and refuse one that is not theirs.
+            schedule: For the GPU, in place of the tuned or default one.
+            instruction: `mma` chooses mma.sync on a GPU that also has wgmma. That changes the bits of fp8 products.
+        """
+        if schedule is not None and not isinstance(schedule, Schedule):
+            raise BadType(f"schedule must be a tile.Schedule, not {type(schedule).__name__}")
+        arrays, constants = self._bound(args, kwargs)
+        tensors = list(arrays.values())
+        places = {x.device if is_tensor(x) and not x.is_cpu else None for x in tensors}
+        if len(places) > 1:
+            where = (f"{name} on {x.device if is_tensor(x) else 'cpu'}" for name, x in arrays.items())
+            raise BadValue(f"the arrays must be on one device, not {listed(where, 'and')}")
+        if not any(places):
+            return self._interpret(arrays, constants, gpu, instruction)
+        facts = tuple((name, x.dtype, x.shape, x.stride(), x.data_ptr() % 16) for name, x in arrays.items())
+        key = *places, facts, constants, fingerprint(gpu, "gpu"), schedule, fingerprint(instruction, "instruction")
+        ready = self._ready.get(key)
+        if not ready or (tuner.tries.get() and not ready.tuned):
+            if len(self._ready) >= _MAX_LAUNCHES:
+                self._ready.clear()
+            ready = self._ready[key] = self._prepared(arrays, constants, gpu, schedule, instruction)
+        check_outputs(ready.program, ready.memories, [x.data_ptr() for x in tensors])
+        return ready.launch(laid_out(tensors, ready.copies))
+
+    def source(
+        self,
+        *args: Any,
+        target: str = "sm_90a",
+        schedule: Schedule | None = None,
+        instruction: str | None = None,
+        **kwargs: Any,
+    ) -> str:
+        """The CUDA source that these arguments get on sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120. It needs no GPU."""
+        arrays, constants = self._bound(args, kwargs)
+        chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
+        return chip.emitter(program, _fitting(program, chip, arrays, schedule)).source()
+
+    def schedules(self, *args: Any, target: str = "sm_90a", instruction: str | None = None, **kwargs: Any) -> list[Schedule]:
+        """Those that `tuning` chooses from for these arguments, with the default first. It needs no GPU."""
+        arrays, constants = self._bound(args, kwargs)
+        chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
+        return list(candidates(program, chip, [x.shape for x in arrays.values()]))
+
+    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], _Constants]:
+        try:
+            given = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise BadType(f"{self._function.__name__}: {error}") from None
+        arrays = {name: x for name, x in given.items() if isinstance(x, np.ndarray) or is_tensor(x)}
+        values = {name: x for name, x in given.items() if name not in arrays}
+        key = fingerprint(self._function, ""), *((name, fingerprint(x, name)) for name, x in values.items())
+        return arrays, _Constants(key, values)
+
+    def _traced(self, types: tuple[ArrayType, ...], constants: _Constants) -> Program:
+        with tracing(types) as trace:
+            arrays = {each.name: Global(number, each) for number, each in enumerate(types)}
+            if self._function(**arrays, **constants.values) is not None:
+                raise Misuse.at(self._line, "a kernel returns nothing; it writes its results with tile.store")
+            return trace.program(self._function.__name__, self._line)
+
+    def _for_gpu(self, arrays: Mapping[str, Any], constants: _Constants) -> tuple[Program, dict[int, ArrayType]]:
+        types = tuple(map(type_of, arrays, arrays.values()))
+        copies = restaged(self._program(types, constants))
+        return self._program(tuple(copies.get(number, each) for number, each in enumerate(types)), constants), copies
+
+    def _interpret(
+        self,
+        arrays: Mapping[str, Any],
+        constants: _Constants,
+        gpu: Gpu | None,
+        instruction: str | None,
+        parts: Sequence[Part] | None = None,
+    ) -> None:
+        if gpu is None:
+            raise BadValue("these arrays are on the host, so say whose bits to give, as in gpu='h100'")
+        host = [to_numpy(x, name) for name, x in arrays.items()]
+        program, _ = self._for_gpu(dict(zip(arrays, host, strict=True)), constants)
+        check_outputs(program, list(map(Memory.of, host)), list(map(address_of, host)))
+        for number, (name, given) in enumerate(arrays.items()):
+            shared = not host[number].size or address_of(host[number]) == address_of(given)
+            if number in program.outputs and not (shared and host[number].flags.writeable):
+                raise BadValue(f"{name} is written, so it must be writeable, aligned and in this machine's byte order")
+        interpret(program, host, gpu, instruction, parts)
+
+    def _prepared(
+        self,
+        arrays: Mapping[str, Any],
+        constants: _Constants,
+        gpu: Gpu | None,
+        schedule: Schedule | None,
+        instruction: str | None,
+    ) -> _Ready:
+        torch, given = sys.modules["torch"], list(arrays.values())
+        if not given[0].is_cuda or torch.version.hip:
+            raise Unavailable(f"kernels run on NVIDIA GPUs, or on the host with gpu=, and not on this {given[0].device}")
+        device = cuda.device(given[0].device.index)
+        target = target_of(device, instruction)
+        if gpu is not None and device.architecture not in catalog.architecture(gpu).aliases:
+            raise BadValue(f"these tensors are on an {device.name}; for the bits of {gpu}, move them to the CPU")
+        program, copies = self._for_gpu(arrays, constants)
+        memories, tensors = list(map(Memory.of, given)), laid_out(given, copies)
+        check_outputs(program, memories, list(map(address_of, given)))
+        choice = tuner.Choice(device, target, program, [x.shape for x in tensors])
+        schedule = schedule or choice.read()
+        if not schedule and tuner.tries.get() and not torch.cuda.is_current_stream_capturing():
+            choice.write(schedule := tuner.fastest(device, target, program, tensors, tuner.tries.get()))
+        launch = Launch(device, target, program, _fitting(program, target, arrays, schedule), tensors)
+        return _Ready(program, memories, copies, launch, schedule is not None)
+
+
+def _fitting(program: Program, target: Target, arrays: Mapping[str, Any], schedule: Schedule | None) -> Schedule:
+    if schedule is None:
+        return next(candidates(program, target, [x.shape for x in arrays.values()]))
+    try:
+        target.emitter(program, schedule)
+    except Unfit as error:
+        raise Unfit(f"{program.name} cannot have {schedule} on {target.architecture}: {error}") from None
+    return schedule
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """Makes a function of tiles callable on arrays."""
+    return Kernel(function)

@@ -1,0 +1,91 @@
+"""The target for sm_80 and later: cp.async through a chosen number of stages, and mma.sync."""
+
+from samebits.tile.cuda.emitter import PTX_TYPES, Emitter
+from samebits.tile.placement import Fetch, Ring
+from samebits.tile.program import Op, Program
+from samebits.tile.schedule import Schedule, Unfit
+
+_INSTRUCTION = """struct {name} {{
+  static INLINE void issue(float* upper, float* lower, uint4 a, unsigned b0, unsigned b1) {{
+    asm("mma.sync.aligned.m16n8k{k}.row.col.f32.{a}.{b}.f32 "
+        "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+        : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  }}
+}};
+"""
+
+
+def _warps_down(program: Program, schedule: Schedule) -> int:
+    """Warps also share out the grid's columns, if it has them. The squarest parts read the least shared memory."""
+    rows, columns, warps = schedule.rows, schedule.columns, schedule.warps
+    ways = [n for n in range(1, warps + 1) if not (warps % n or rows % (16 * n) or columns % (16 * (warps // n)))]
+    if program.grid.columns is None or not ways:
+        return warps
+    return min(ways, key=lambda n: rows / n + columns * n / warps)
+
+
+class Mma(Emitter):
+    instruction = "mma"
+
+    def __init__(self, program: Program, schedule: Schedule, shared_limit: int) -> None:
+        super().__init__(program, schedule, _warps_down(program, schedule), shared_limit)
+        if schedule.blocks > 1 or schedule.alternate:
+            raise Unfit("clusters and alternating warps need wgmma")
+        self.check_room(min(255, 512 // -(-schedule.warps // 4) // 8 * 8))
+        self._fetches = {fetch.stages[0]: (ring, fetch) for ring in self.rings for fetch in ring.fetches}
+
+    def kernel(self) -> None:
+        self.write("const int warp = threadIdx.x / 32;")
+        with self.tiles():
+            self.compute()
+
+    def _tiles(self, ring: Ring, fetch: Fetch) -> dict[Op, str]:
+        slot = f" + step % {self.schedule.stages} * {self.slots[ring]}" * bool(fetch.stages[0].loop)
+        return self.shared_tiles(fetch.stages, f"shared_address({self.starts[ring]}{slot})")
+
+    def _fetch(self, ring: Ring, fetch: Fetch) -> None:
+        for op, tile in self._tiles(ring, fetch).items():
+            corner = ", ".join(self.corner(op.detail, "grid"))
+            self.write(f"fetch<{self.threads}>({tile}, {self.array(op.detail.array)}, {{{corner}}});")
+
+    def stage(self, op: Op) -> None:
+        if found := self._fetches.get(op):
+            self.note(op)
+            if not op.loop:
+                self.write("__syncthreads();")
+                self._fetch(*found)
+                self.write("commit();", "receive<0>();")
+            self.write(*(f"const auto {self.name_of(x)} = {tile};" for x, tile in self._tiles(*found).items()))
+
+    def loop(self, op: Op) -> None:
+        steps, ahead = f"steps{op.detail[0]}", f"ahead{op.detail[0]}"
+        fetches, lead = [found for x, found in self._fetches.items() if x.loop is op], self.schedule.stages - 1
+        self.write(f"const int {steps} = {self.integer(op.detail[1])};")
+        if fetches:
+            with self.block(f"const auto {ahead} = [&](int step) __attribute__((always_inline))", "};"):
+                with self.block(f"if (step < {steps})"):
+                    for found in fetches:
+                        self._fetch(*found)
+                self.write("commit();")
+            self.write("__syncthreads();", f"for (int step = 0; step < {lead}; step++) {ahead}(step);")
+        self.write("#pragma unroll 1")
+        with self.block(f"for (int step = 0; step < {steps}; step++)"):
+            if fetches and lead:
+                self.write(f"receive<{lead - 1}>();", f"{ahead}(step + {lead});")
+            elif fetches:
+                self.write("__syncthreads();", f"{ahead}(step);", "receive<0>();")
+            self.body(op)
+            self.carry(op)
+
+    def mma(self, op: Op) -> None:
+        (steps, k), (a, b) = self.k_steps(op), (PTX_TYPES[str(x.element)] for x in op.inputs[:2])
+        name = f"m16n8k{k}_{a}_{b}_f32"
+        self.instructions[name] = _INSTRUCTION.format(name=name, k=k, a=a, b=b)
+        if len(op.inputs) == 3:
+            self.accumulator(op)
+        else:
+            self.write(f"{self.type_of(op)} {self.name_of(op)}(EACH {{ return 0.0f; }});")
+        column = "warp_column - grid.column" if op.shape[1] == "columns" else "0"
+        operands = self.operand(op, 0, "warp_row - grid.row"), self.operand(op, 1, column)
+        self.write(f"multiply<{name}, {steps}>({self.name_of(op)}, {', '.join(operands)});")

@@ -1,0 +1,106 @@
+"""Timing schedules on the GPU, and remembering the fastest."""
+
+import contextlib
+import contextvars
+import dataclasses
+import hashlib
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebits.atomic import replacing
+from samebits.engines.choose import thread_count
+from samebits.errors import SamebitsError
+from samebits.plans.tables import parse
+from samebits.runtime import cuda, nvrtc, timing
+from samebits.tile.arrays import Memory
+from samebits.tile.choosing import candidates
+from samebits.tile.cuda.launch import Launch
+from samebits.tile.cuda.target import Target
+from samebits.tile.program import Program
+from samebits.tile.schedule import Schedule, Unfit
+from samebits.units.arithmetic import check_range
+
+_VERSION = 1
+_MAX_BYTES = 1 << 20
+_TURN_SECONDS = 2e-3
+tries = contextvars.ContextVar("tries", default=0)
+
+
+@contextlib.contextmanager
+def tuning(schedules: int = 12) -> Iterator[None]:
+    """Inside, a kernel that meets new shapes on a GPU times this many likely schedules, and keeps the fastest for all
+    later calls and processes. No result changes."""
+    check_range("schedules", schedules, 1, 200)
+    token = tries.set(schedules)
+    try:
+        yield
+    finally:
+        tries.reset(token)
+
+
+class Choice:
+    """The file that holds the schedule for one program, set of shapes and kind of GPU."""
+
+    def __init__(self, device: cuda.Device, target: Target, program: Program, shapes: Sequence[Sequence[int]]) -> None:
+        key = repr((_VERSION, device.name, target, program.digest, [tuple(shape) for shape in shapes]))
+        self.path: Path = nvrtc.cache_folder() / "schedules" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+        self._target, self._program = target, program
+
+    def read(self) -> Schedule | None:
+        """None also if the file is damaged, or names a schedule that does not fit."""
+        with contextlib.suppress(OSError, SamebitsError, TypeError, KeyError), self.path.open("rb") as stream:
+            schedule = Schedule(**parse(stream.read(_MAX_BYTES))["schedule"])
+            self._target.emitter(self._program, schedule)
+            return schedule
+        return None
+
+    def write(self, schedule: Schedule) -> None:
+        document = {"version": _VERSION, "kernel": self._program.name, "schedule": dataclasses.asdict(schedule)}
+        with contextlib.suppress(OSError, SamebitsError):  # with no cache it lasts for this process
+            self.path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.parent.mkdir(exist_ok=True)
+            with replacing(self.path) as stream:
+                stream.write(json.dumps(document).encode())
+
+
+def fastest(device: cuda.Device, target: Target, program: Program, tensors: Sequence[Any], count: int) -> Schedule:
+    def prepared(schedule: Schedule) -> Launch | None:
+        with contextlib.suppress(Unfit):
+            return Launch(device, target, program, schedule, tensors)
+        return None
+
+    schedules = list(itertools.islice(candidates(program, target, [x.shape for x in tensors]), count))
+    with ThreadPoolExecutor(thread_count(None)) as pool:
+        launches = list(filter(None, pool.map(prepared, schedules)))
+    with sys.modules["torch"].cuda.device(device.index):
+        seconds = timed(launches, tensors)
+    return launches[int(seconds.argmin())].schedule
+
+
+def timed(launches: Sequence[Callable[[Sequence[Any]], None]], tensors: Sequence[Any], rounds: int = 7) -> Any:
+    """Each one's median seconds, on copies of the tensors that take turns."""
+    rng, size = np.random.default_rng(0), sum(len(Memory.of(x).reach(0)) for x in tensors)
+    count = timing.copies_past_cache(size)
+    sets = [tensors] if size > 1 << 28 else [list(map(_copy, tensors)) for _ in range(count)]
+    once = timing.interleaved([lambda: launches[0](sets[0])], 1, rng).item()
+    turns = sets * max(1, int(_TURN_SECONDS / once / len(sets)))
+    graphs = [timing.graphed(lambda launch=launch: list(map(launch, turns))) for launch in launches]  # type: ignore[misc]
+    return np.median(timing.interleaved(graphs, rounds, rng), 0) / len(turns)
+
+
+def _copy(x: Any) -> Any:
+    """With the same strides, and the padding of its last line."""
+    if not x.numel():
+        return x
+    torch, start = sys.modules["torch"], x.storage_offset() * x.itemsize
+    storage = x.untyped_storage()
+    length = min(-(-len(Memory.of(x).reach(0)) // 16) * 16, storage.nbytes() - start)
+    copy = x.new_empty(0, dtype=torch.uint8).set_(storage, start, (length,)).clone()
+    return copy.view(x.dtype).as_strided(x.shape, x.stride())
