@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from samebits import __version__
-from samebits.cli import catalog, explaining, hardware, plans, probing, products, recordings, studies
+from samebits.cli import benchmarks, catalog, explaining, hardware, plans, probing, products, recordings, studies
 from samebits.cli.output import remark, take_notes
 from samebits.errors import SamebitsError
 
@@ -24,6 +24,7 @@ for check in (probing.probe, probing.validate, hardware.layout, hardware.doctor)
 app.command(context_settings={"allow_interspersed_args": False})(recordings.record)
 for step in (recordings.replay, recordings.diff, recordings.shrink):
     app.command()(step)
+app.command()(benchmarks.bench)
 study = typer.Typer(help="Experiments on rounding error.")
 for experiment in (studies.multiword, studies.error):
     study.command()(experiment)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import os
 import sys
 from collections import Counter
@@ -15,7 +14,7 @@ from typer import Argument, Option
 import samebits as sb
 from samebits.cli import options
 from samebits.cli.output import counted, print_json, print_lines, print_table, printable, progress
-from samebits.cli.selection import Selection, worker_count
+from samebits.cli.selection import Selection, imported, worker_count
 from samebits.errors import BadFile, BadValue
 from samebits.formats.format import as_format
 from samebits.units import describe
@@ -64,7 +63,7 @@ def probe(
         if not dtype:
             raise BadValue("--function needs --dtype")
         with progress(f"probing {function}"), contextlib.redirect_stdout(sys.stderr):
-            fn = _imported(function)
+            fn = imported(function)
             probes = [sb.probe(fn, dtype, b_dtype=b_dtype, accumulator=accumulator or "fp32", k=k, seed=seed)]
     elif simulate:
         units = only.units(simulate, [unit for unit in units_of(simulate) if not unit.a.scale])
@@ -88,20 +87,6 @@ def probe(
         if output:
             print("\n" + printable(f"{output}: {len(found) or 'not written, as there are no'} verified units"))
     return int(not found)
-
-
-def _imported(spec: str) -> Any:
-    module, _, name = spec.partition(":")
-    if not (module and name):
-        raise BadValue(f"--function takes MODULE:NAME, such as numpy:matmul, not {spec[:40]!r}")
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        found: Any = importlib.import_module(module.removesuffix(".py"))
-        for part in name.split("."):
-            found = getattr(found, part)
-    except (Exception, SystemExit) as error:
-        raise BadValue(f"cannot load {spec[:80]}: {type(error).__name__}: {error}") from None
-    return found
 
 
 def _outcome_data(outcome: "Outcome") -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""The flags that pick some of a GPU's instructions."""
+"""The flags that pick what is tried: some of a GPU's instructions, or a user's function."""
 
+import importlib
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samebits.engines.choose import thread_count
 from samebits.errors import BadValue, listed
@@ -51,3 +54,17 @@ class Selection(NamedTuple):
 
 def worker_count(asked: int | None, tasks: int) -> int:
     return asked or max(1, min(thread_count(None), _MOST_WORKERS, tasks))
+
+
+def imported(spec: str) -> Any:
+    module, _, name = spec.partition(":")
+    if not (module and name):
+        raise BadValue(f"--function takes MODULE:NAME, such as numpy:matmul, not {spec[:40]!r}")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found: Any = importlib.import_module(module.removesuffix(".py"))
+        for part in name.split("."):
+            found = getattr(found, part)
+    except (Exception, SystemExit) as error:
+        raise BadValue(f"cannot load {spec[:80]}: {type(error).__name__}: {error}") from None
+    return found

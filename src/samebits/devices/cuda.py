@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import re
-from typing import Any
 
 import numpy as np
 
 from samebits.devices import ptx
 from samebits.devices.forms import Form
 from samebits.devices.kernels import CompiledMachine, Launcher, kernel_lines
-from samebits.errors import Unavailable, optional
 from samebits.runtime import cuda, nvrtc
 from samebits.units.layout import AXES, Fragment, Layout
 
@@ -69,17 +67,5 @@ class Cuda(CompiledMachine):
         return opcodes(form, self.architecture)
 
     def joules(self) -> float | None:
-        try:
-            nvml = optional("pynvml", "cuda")
-        except Unavailable:
-            return None
-        try:
-            return float(nvml.nvmlDeviceGetTotalEnergyConsumption(_meter(nvml, self._gpu.bus))) / 1000
-        except nvml.NVMLError:
-            return None
-
-
-@functools.cache
-def _meter(nvml: Any, bus: str) -> Any:
-    nvml.nvmlInit()
-    return nvml.nvmlDeviceGetHandleByPciBusId(bus)
+        millijoules = self._gpu.reading("TotalEnergyConsumption")
+        return None if millijoules is None else millijoules / 1000

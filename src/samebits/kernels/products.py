@@ -13,16 +13,16 @@ PROMOTION = 128
 def gemm(
     a: Global, b: Global, out: Global, bias: Global | None = None, activation: Callable[[Tile], Tile] | None = None
 ) -> None:
-    rows, columns = tile.grid(rows=out.shape[0], columns=out.shape[1])
+    *batch, rows, columns = tile.grid(*out.shape[:-2], rows=out.shape[-2], columns=out.shape[-1])
     fp8 = a.dtype.word.itemsize == 1
     depth = PROMOTION if fp8 else 64
     total = tile.zeros(rows, columns)
-    for step in tile.range(tile.cdiv(a.shape[1], depth)):
+    for step in tile.range(tile.cdiv(a.shape[-1], depth)):
         k = tile.block(step, depth)
-        left, right = tile.stage(a[rows, k]), tile.stage(b[k, columns])
+        left, right = tile.stage(a[*batch, rows, k]), tile.stage(b[*batch, k, columns])
         total = total + tile.mma(left, right) if fp8 else tile.mma(left, right, total)
     if bias is not None:
         total = total + tile.load(bias[columns])
     if activation is not None:
         total = activation(total)
-    tile.store(out[rows, columns], total.to(out.dtype))
+    tile.store(out[*batch, rows, columns], total.to(out.dtype))

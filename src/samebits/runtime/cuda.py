@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits.errors import BadValue, Unavailable
+from samebits.errors import BadValue, Unavailable, optional
 from samebits.runtime import nvrtc
 
 _ATTRIBUTES = (
@@ -54,8 +54,25 @@ class Device:
         self.codes: dict[str, bytes] = {}
         self.modules: dict[bytes, Any] = {}
 
+    def reading(self, name: str, *arguments: int) -> float | None:
+        """What nvmlDeviceGet`name` says, if NVML is installed and knows."""
+        try:
+            nvml = optional("pynvml", "cuda")
+        except Unavailable:
+            return None
+        try:
+            return float(getattr(nvml, f"nvmlDeviceGet{name}")(_meter(nvml, self.bus), *arguments))
+        except nvml.NVMLError:
+            return None
+
 
 device = functools.cache(Device)
+
+
+@functools.cache
+def _meter(nvml: Any, bus: str) -> Any:
+    nvml.nvmlInit()
+    return nvml.nvmlDeviceGetHandleByPciBusId(bus)
 
 
 class Queue:

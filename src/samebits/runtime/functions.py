@@ -34,7 +34,9 @@ class Function:
     An `early` one may start before the kernel ahead of it has ended, and must itself wait by griddepcontrol.
     """
 
-    def __init__(self, device: Device, code: bytes, name: str, threads: int, shared: int, cluster: int, early: bool) -> None:
+    def __init__(
+        self, device: Device, code: bytes, name: str, threads: int, shared: int, cluster: int, early: bool
+    ) -> None:
         self._device, self._threads, self._shared, self._early = device, threads, shared, early
         names = nvrtc.bindings("driver").CUfunction_attribute
         with _current(device):
@@ -45,7 +47,9 @@ class Function:
             self.registers: int = call("cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_NUM_REGS, handle)
             self._configuration = functools.lru_cache(maxsize=256)(self._configured)
             if cluster > 1:
-                self.resident: int = cluster * call("cuOccupancyMaxActiveClusters", handle, self._configured(cluster, 0))
+                self.resident: int = cluster * call(
+                    "cuOccupancyMaxActiveClusters", handle, self._configured(cluster, 0)
+                )
             else:
                 each = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", handle, threads, shared)
                 self.resident = each * device.multiprocessors

@@ -21,11 +21,13 @@ def copies_past_cache(size: int) -> int:
 
 
 def graphed(job: Job) -> Job:
-    """The job's kernels as one graph, so that the host's time is left out. It must have run before."""
+    """The job's kernels as one graph, so that the host's time is left out. It runs once before that."""
     cuda = optional("torch", "torch").cuda
-    graph = cuda.CUDAGraph()
-    with cuda.stream(side := cuda.Stream()):
-        side.wait_stream(cuda.default_stream())
+    graph, main, side = cuda.CUDAGraph(), cuda.current_stream(), cuda.Stream()
+    side.wait_stream(main)
+    with cuda.stream(side):
+        job()
+        side.synchronize()
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             job()
@@ -34,16 +36,21 @@ def graphed(job: Job) -> Job:
     return graph.replay  # type: ignore[no-any-return]
 
 
-def interleaved(jobs: Sequence[Job], rounds: int, rng: np.random.Generator) -> np.ndarray[Any, Any]:
+def interleaved(
+    jobs: Sequence[Job], rounds: int, rng: np.random.Generator, meanwhile: Job = lambda: None
+) -> np.ndarray[Any, Any]:
     """Seconds, by round and job. Each round has a new order and nothing waits between them, so that all the jobs meet
-    the same clocks. One more round comes first, and is dropped."""
+    the same clocks. One more round comes first, and is dropped. `meanwhile` is called while the GPU works."""
     cuda = optional("torch", "torch").cuda
     orders = np.array([rng.permutation(len(jobs)) for _ in range(rounds + 1)])
     events = [cuda.Event(enable_timing=True) for _ in range(orders.size + 1)]
     events[0].record()
-    for job, event in zip(orders.flat, events[1:], strict=True):
+    for job, event in zip(orders.ravel().tolist(), events[1:], strict=True):
         jobs[job]()
         event.record()
+    meanwhile()
     events[-1].synchronize()
-    taken = np.reshape([before.elapsed_time(after) / 1000 for before, after in itertools.pairwise(events)], orders.shape)
+    taken = np.reshape(
+        [before.elapsed_time(after) / 1000 for before, after in itertools.pairwise(events)], orders.shape
+    )
     return np.take_along_axis(taken, orders.argsort(1), 1)[1:]

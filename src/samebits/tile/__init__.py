@@ -1,13 +1,62 @@
 """Kernels written in tiles, which run on a GPU and give the same bits on a CPU."""
 
 from samebits.tile.activations import gelu, gelu_tanh, relu, sigmoid, silu
-from samebits.tile.indices import Index, Span
 from samebits.tile.calling import Kernel, kernel
+from samebits.tile.indices import Index, Span
 from samebits.tile.operations import (
-    arange, block, cdiv, exp2, fma, full, grid, load, maximum, minimum, mma, range, sqrt, stage, store, where, zeros,
+    arange,
+    block,
+    cdiv,
+    exp2,
+    fma,
+    full,
+    grid,
+    load,
+    maximum,
+    minimum,
+    mma,
+    range,
+    sqrt,
+    stage,
+    store,
+    where,
+    zeros,
 )
 from samebits.tile.schedule import Schedule
 from samebits.tile.tiles import Global, GlobalTile, SharedTile, Tile
 from samebits.tile.tuner import tuning
 
-__all__ = ["Global", "GlobalTile", "Index", "Kernel", "Schedule", "SharedTile", "Span", "Tile", "arange", "block", "cdiv", "exp2", "fma", "full", "gelu", "gelu_tanh", "grid", "kernel", "load", "maximum", "minimum", "mma", "range", "relu", "sigmoid", "silu", "sqrt", "stage", "store", "tuning", "where", "zeros"]
+__all__ = [
+    "Global",
+    "GlobalTile",
+    "Index",
+    "Kernel",
+    "Schedule",
+    "SharedTile",
+    "Span",
+    "Tile",
+    "arange",
+    "block",
+    "cdiv",
+    "exp2",
+    "fma",
+    "full",
+    "gelu",
+    "gelu_tanh",
+    "grid",
+    "kernel",
+    "load",
+    "maximum",
+    "minimum",
+    "mma",
+    "range",
+    "relu",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "stage",
+    "store",
+    "tuning",
+    "where",
+    "zeros",
+]

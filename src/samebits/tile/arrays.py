@@ -34,7 +34,9 @@ class Memory(NamedTuple):
     def overlaps_itself(self) -> bool:
         """True unless each axis steps over all the finer ones."""
         spanned = self.word
-        for stride, size in sorted((abs(x), size) for x, size in zip(self.strides, self.shape, strict=True) if size > 1):
+        for stride, size in sorted(
+            (abs(x), size) for x, size in zip(self.strides, self.shape, strict=True) if size > 1
+        ):
             if stride < spanned:
                 return all(self.shape)
             spanned += (size - 1) * stride
@@ -59,7 +61,11 @@ def type_of(name: str, x: Any) -> ArrayType:
     for layout, axis in zip(layouts, range(len(shape) - 1, -1, -1), strict=False):
         if strides[axis] == word or shape[axis] == 1:
             steps = [shape[axis] * word, *(strides[i] for i, size in enumerate(shape) if i != axis and size != 1)]
-            aligned = all(shape) and all(step > 0 for step in steps) and not any(n % ALIGNMENT for n in (address_of(x), *steps))
+            aligned = (
+                all(shape)
+                and all(step > 0 for step in steps)
+                and not any(n % ALIGNMENT for n in (address_of(x), *steps))
+            )
             found.append(ArrayType(name, format, len(shape), layout, aligned))
     return max(found, key=lambda each: each.aligned, default=ArrayType(name, format, len(shape), "strided", False))
 
@@ -75,7 +81,9 @@ def restaged(program: Program) -> dict[int, ArrayType]:
                 turned = given.format.word.itemsize == 1 and not placement.along_k(program, op, which)
                 layout: Layout = "row_major" if placement.contiguous_axis(program, x) != turned else "column_major"
                 if wanted.setdefault(x.detail.array, given._replace(layout=layout, aligned=True)).layout != layout:
-                    raise Misuse.at(op.line, f"{given.name} has 8-bit values, so K must be the same axis of it each time")
+                    raise Misuse.at(
+                        op.line, f"{given.name} has 8-bit values, so K must be the same axis of it each time"
+                    )
     return {number: type for number, type in wanted.items() if type != program.arrays[number]}
 
 
@@ -83,6 +91,10 @@ def check_outputs(program: Program, memories: Sequence[Memory], addresses: Seque
     reaches = list(map(Memory.reach, memories, addresses))
     for output, other in itertools.product(program.outputs, range(len(memories))):
         mine, theirs = reaches[output], reaches[other]
-        if memories[output].overlaps_itself() if output == other else max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+        if (
+            memories[output].overlaps_itself()
+            if output == other
+            else max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
+        ):
             whose = "itself" if output == other else program.arrays[other].name
             raise BadValue(f"{program.arrays[output].name} is written, so its memory must not overlap {whose}")

@@ -47,8 +47,8 @@ class _Ready(NamedTuple):
 
 
 class Kernel:
-    """What `@tile.kernel` makes of a function. Arguments that are arrays or tensors reach the function as `Global`s, and
-    all others as they are. It is traced once for each set of types, layouts and constants, whatever the sizes."""
+    """What `@tile.kernel` makes of a function. Arguments that are arrays or tensors reach the function as `Global`s,
+    and all others as they are. It is traced once for each set of types, layouts and constants, whatever the sizes."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         if not inspect.isfunction(function):
@@ -57,7 +57,9 @@ class Kernel:
         self._line = Line(code.co_filename, code.co_firstlineno, "")
         for name, parameter in self._signature.parameters.items():
             if name in _OPTIONS or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise Misuse.at(self._line, f"a kernel's parameters are plain names, other than {listed(_OPTIONS, 'and')}")
+                raise Misuse.at(
+                    self._line, f"a kernel's parameters are plain names, other than {listed(_OPTIONS, 'and')}"
+                )
         self._program = functools.lru_cache(maxsize=256)(self._traced)
         self._ready: dict[Hashable, _Ready] = {}
         functools.update_wrapper(self, function)
@@ -105,16 +107,22 @@ class Kernel:
         instruction: str | None = None,
         **kwargs: Any,
     ) -> str:
-        """The CUDA source that these arguments get on sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120. It needs no GPU."""
+        """The CUDA source that these arguments get on sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120, with no GPU."""
         arrays, constants = self._bound(args, kwargs)
         chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
         return chip.emitter(program, _fitting(program, chip, arrays, schedule)).source()
 
-    def schedules(self, *args: Any, target: str = "sm_90a", instruction: str | None = None, **kwargs: Any) -> list[Schedule]:
+    def schedules(
+        self, *args: Any, target: str = "sm_90a", instruction: str | None = None, **kwargs: Any
+    ) -> list[Schedule]:
         """Those that `tuning` chooses from for these arguments, with the default first. It needs no GPU."""
         arrays, constants = self._bound(args, kwargs)
         chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
         return list(candidates(program, chip, [x.shape for x in arrays.values()]))
+
+    def _sampled(self, parts: Sequence[Part], *args: Any, gpu: Gpu) -> None:
+        """The interpreter, on only these parts of the grid."""
+        self._interpret(*self._bound(args, {}), gpu, None, parts)
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], _Constants]:
         try:
@@ -167,7 +175,9 @@ class Kernel:
     ) -> _Ready:
         torch, given = sys.modules["torch"], list(arrays.values())
         if not given[0].is_cuda or torch.version.hip:
-            raise Unavailable(f"kernels run on NVIDIA GPUs, or on the host with gpu=, and not on this {given[0].device}")
+            raise Unavailable(
+                f"kernels run on NVIDIA GPUs, or on the host with gpu=, and not on this {given[0].device}"
+            )
         device = cuda.device(given[0].device.index)
         target = target_of(device, instruction)
         if gpu is not None and device.architecture not in catalog.architecture(gpu).aliases:

@@ -12,24 +12,22 @@ from samebits.tile.schedule import Schedule, Unfit
 
 _TILES = {
     "wgmma": [(64, 4), (128, 8), (192, 12), (256, 8)],
-    "mma": [(16, 1), (32, 2), (64, 4), (128, 4), (128, 8), (256, 8)],
+    "mma": [(16, 4), (32, 4), (64, 4), (128, 4), (128, 8), (256, 8)],
 }
 """Rows and warps."""
 _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
-_CLUSTERS = {"wgmma": [(1, 1), (2, 1), (1, 2), (2, 2)], "mma": [(1, 1)]}
-_MOST_STAGES = {"wgmma": 8, "mma": 4}
+_CLUSTERS = {"wgmma": [(1, 1), (2, 1), (1, 2)], "mma": [(1, 1)]}
+_MOST_STAGES = {"wgmma": 12, "mma": 4}
 
 
 def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> Iterator[Schedule]:
     """At least one, or the reason why the smallest does not fit."""
-    busy = any(op.loop and op.kind not in ("stage", "mma", "end") for op in program.ops)
     choices = itertools.product(
-        _TILES[target.instruction], _COLUMNS if program.grid.columns is not None else (128,), _CLUSTERS[target.instruction]
+        _TILES[target.instruction],
+        _COLUMNS if program.grid.columns is not None else (128,),
+        _CLUSTERS[target.instruction],
     )
-    schedules = [
-        Schedule(rows, columns, 2, warps, cluster, alternate=busy and warps > 4 and target.instruction == "wgmma")
-        for (rows, warps), columns, cluster in choices
-    ]
+    schedules = [Schedule(rows, columns, 2, warps, cluster) for (rows, warps), columns, cluster in choices]
     ranked, found = sorted(schedules, key=_Model(program, target, shapes).cycles), False
     for depths in (range(_MOST_STAGES[target.instruction], 1, -1), (1,)):
         for schedule in ranked:
@@ -44,9 +42,11 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
         if found:
             return
     try:
-        target.emitter(program, replace(schedules[0], stages=1))
+        target.emitter(program, Schedule(64, 16, 1, 4))
     except Unfit as error:
-        raise Unfit(f"{program.name} fits {target.architecture} under no schedule; under the smallest, {error}") from None
+        raise Unfit(
+            f"{program.name} fits {target.architecture} under no schedule; under the smallest, {error}"
+        ) from None
 
 
 class _Model:
@@ -62,14 +62,17 @@ class _Model:
     def cycles(self, schedule: Schedule) -> float:
         (down, across), length = schedule.cluster, schedule.length
         tiles = self.batches * -(-self.rows // (schedule.rows * down)) * -(-self.columns // (schedule.columns * across))
-        waves = -(-tiles // (self.target.multiprocessors // schedule.blocks))
-        products = fetched = 0.0
+        waves = max(1, -(-tiles * schedule.blocks // self.target.multiprocessors))
+        active = tiles * schedule.blocks / waves / 132
+        products = received = fetched = 0.0
         for op in self.program.of_kind("mma"):
             area = math.prod(map(length, op.shape))
             products += self.steps[op.loop] * area * length(operand_shape(op, 0)[1]) * _word(op.inputs[0]) / 4096
         for op in self.program.of_kind("stage"):
-            fetched += self.steps[op.loop] * math.prod(map(length, op.shape)) * _word(op) / schedule.cluster["rows" in op.shape]
-        return waves * (max(products, fetched / 32) + fetched / 500 + 1500)
+            size = self.steps[op.loop] * math.prod(map(length, op.shape)) * _word(op)
+            received, fetched = received + size, fetched + size / schedule.cluster["rows" in op.shape]
+        each: float = (products**4 + (received / 80) ** 4 + (fetched * active / 60) ** 4) ** 0.25
+        return waves * (each * (1 + 0.85 * active) + schedule.rows * schedule.columns / 8)
 
 
 def _word(op: Op) -> int:

@@ -125,7 +125,9 @@ class _Run:
 
     def _overlap(self, window: Window) -> tuple[list[int], Any, Any]:
         """A window's shape, and the keys of what it shares with its array: into itself, and into the array."""
-        indices = [np.array([evaluate(x, self.known)]) for x in window.indices] + list(map(self._indices, window.ranges))
+        indices = [np.array([evaluate(x, self.known)]) for x in window.indices] + list(
+            map(self._indices, window.ranges)
+        )
         shape = self.arrays[window.array].shape
         inside = [slice(*np.searchsorted(each, (0, size))) for each, size in zip(indices, shape, strict=True)]
         kept = [each[part] for each, part in zip(indices, inside, strict=True)]
@@ -162,5 +164,5 @@ class _Run:
         return np.asarray((lanes[:, :1] + lanes[:, 1:2]) + (lanes[:, 2:3] + lanes[:, 3:]))
 
     def _amax(self, op: Op, x: Array) -> Array:
-        top = x.max(1, keepdims=True)
+        top: Array = x.max(1, keepdims=True)
         return np.where(top == 0, np.where(np.signbit(x).all(1, keepdims=True), top, np.abs(top)), top)

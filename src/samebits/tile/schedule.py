@@ -25,7 +25,6 @@ class Schedule:
         swizzle: The most bytes over which shared memory's lines are permuted: 32, 64 or 128.
         group: The grid is walked in strips of this many clusters down, so that neighbours in time share the cache.
         persistent: As many blocks start as run at once, and each takes many tiles.
-        alternate: Groups of four warps take turns at the matrix unit, so that their other work overlaps. wgmma only.
     """
 
     rows: int = 128
@@ -36,7 +35,6 @@ class Schedule:
     swizzle: int = 128
     group: int = 8
     persistent: bool = True
-    alternate: bool = False
 
     def __post_init__(self) -> None:
         plain_numbers(self)
@@ -53,11 +51,12 @@ class Schedule:
             check_choice("a cluster's side", side, (1, 2, 4))
         check_range("a cluster's size", self.blocks, 1, 8)
         check_choice("swizzle", self.swizzle, (32, 64, 128))
-        for name in ("persistent", "alternate"):
-            check_choice(name, getattr(self, name), (False, True))
+        check_choice("persistent", self.persistent, (False, True))
 
     def __repr__(self) -> str:
-        given = [f for place, f in enumerate(dataclasses.fields(self)) if place < 4 or getattr(self, f.name) != f.default]
+        given = [
+            f for place, f in enumerate(dataclasses.fields(self)) if place < 4 or getattr(self, f.name) != f.default
+        ]
         return f"Schedule({', '.join(f'{f.name}={getattr(self, f.name)}' for f in given)})"
 
     @property

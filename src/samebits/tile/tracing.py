@@ -15,7 +15,20 @@ from types import FrameType
 from typing import Any
 
 from samebits.formats.format import FP32
-from samebits.tile.program import ArrayType, Element, Expression, Grid, Line, Misuse, Op, Program, Range, Shape, Window, leaves
+from samebits.tile.program import (
+    ArrayType,
+    Element,
+    Expression,
+    Grid,
+    Line,
+    Misuse,
+    Op,
+    Program,
+    Range,
+    Shape,
+    Window,
+    leaves,
+)
 
 MAX_OPS = 2000
 _PACKAGE = str(Path(__file__).parent / "_")[:-1]

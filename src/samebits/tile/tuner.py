@@ -85,14 +85,16 @@ def fastest(device: cuda.Device, target: Target, program: Program, tensors: Sequ
 
 
 def timed(launches: Sequence[Callable[[Sequence[Any]], None]], tensors: Sequence[Any], rounds: int = 7) -> Any:
-    """Each one's median seconds, on copies of the tensors that take turns."""
+    """Each one's seconds, on copies of the tensors that take turns. Clocks drift, so each round is first scaled to the
+    others."""
     rng, size = np.random.default_rng(0), sum(len(Memory.of(x).reach(0)) for x in tensors)
     count = timing.copies_past_cache(size)
     sets = [tensors] if size > 1 << 28 else [list(map(_copy, tensors)) for _ in range(count)]
     once = timing.interleaved([lambda: launches[0](sets[0])], 1, rng).item()
     turns = sets * max(1, int(_TURN_SECONDS / once / len(sets)))
     graphs = [timing.graphed(lambda launch=launch: list(map(launch, turns))) for launch in launches]  # type: ignore[misc]
-    return np.median(timing.interleaved(graphs, rounds, rng), 0) / len(turns)
+    seconds = timing.interleaved(graphs, rounds, rng)
+    return np.median(seconds / seconds.mean(1, keepdims=True), 0) * seconds.mean() / len(turns)
 
 
 def _copy(x: Any) -> Any:

@@ -16,7 +16,7 @@ from samebits.formats.format import BF16, FP16, FP32, Format
 from samebits.tile import placement
 from samebits.tile.maths import OPERATIONS
 from samebits.tile.placement import Panels
-from samebits.tile.program import INDEX_OPERATORS, Expression, Line, Op, Program, Range, Window, operand_shape
+from samebits.tile.program import INDEX_OPERATORS, Expression, Line, Op, Program, Range, Window, leaves, operand_shape
 from samebits.tile.schedule import Schedule, Unfit
 
 _SPARE_REGISTERS = 24  # for addresses, counters and elements on their way
@@ -41,9 +41,18 @@ def _comment(text: str) -> str:
     return "// " + re.sub(r"[^ -~]|\\|\?", " ", text)[:116].rstrip()
 
 
+def _divisions(x: object) -> Iterator[Expression]:
+    """The parts of an operation's indices that are slow, and worked out once for each tile. Inner ones come first."""
+    if isinstance(x, tuple):
+        for each in x:
+            yield from _divisions(each)
+        if x and x[0] in ("//", "minimum", "maximum") and all(leaf[0] != "step" for leaf in leaves(x)):
+            yield x
+
+
 def _literal(bits: int) -> str:
     value = np.uint32(bits).view(np.float32)
-    return f"{float(value):#.9g}f" if math.isfinite(value) else f"__uint_as_float({bits:#x})"
+    return f"{float(f'{float(value):.9g}')}f" if math.isfinite(value) else f"__uint_as_float({bits:#x})"
 
 
 class Emitter(abc.ABC):
@@ -56,7 +65,12 @@ class Emitter(abc.ABC):
     def __init__(self, program: Program, schedule: Schedule, warps_down: int, shared_limit: int) -> None:
         self.program, self.schedule, self.shared_limit = program, schedule, shared_limit
         self.down, self.across = warps_down, schedule.warps // warps_down
-        self.name, self.threads = f"samebits_{identifier(program.name, 0)[:-2]}", 32 * schedule.warps
+        sides = f"{schedule.rows}{f'x{schedule.columns}' * (program.grid.columns is not None)}"
+        cluster = "_cluster{}x{}".format(*schedule.cluster) * (schedule.blocks > 1)
+        self.name = (
+            f"samebits_{identifier(program.name, 0)[:-2]}_{self.instruction}_{sides}_stages{schedule.stages}{cluster}"
+        )
+        self.threads = 32 * schedule.warps
         self.kept, self.maps = placement.kept(program), dict[TensorMap, str]()
         if schedule.rows % (16 * self.down) or schedule.columns % (16 * self.across):
             raise Unfit(f"{schedule.warps} warps cannot share {schedule.rows} rows in slabs of 16")
@@ -70,11 +84,14 @@ class Emitter(abc.ABC):
         self.lines: list[str] = []
         self.names: dict[Op, str] = {}
         self.instructions: dict[str, str] = {}
+        self._integers: dict[Expression, str] = {}
         self._depth, self._noted = 0, Line("", 0, "")
 
     def check_room(self, registers: int) -> None:
         if self.shared > self.shared_limit:
-            raise Unfit(f"it needs {amount(self.shared, 'byte')} of shared memory, and a block has {self.shared_limit:,}")
+            raise Unfit(
+                f"it needs {amount(self.shared, 'byte')} of shared memory, and a block has {self.shared_limit:,}"
+            )
         if (needed := placement.peak(self.program, self.registers) + _SPARE_REGISTERS) > registers:
             raise Unfit(f"it needs about {needed} registers a thread, and {self.schedule.warps} warps get {registers}")
 
@@ -120,6 +137,8 @@ class Emitter(abc.ABC):
     def integer(self, x: Expression) -> str:
         if isinstance(x, int):
             return str(x)
+        if x in self._integers:
+            return self._integers[x]
         if x[0] not in INDEX_OPERATORS:
             if x[0] == "size":
                 return f"{self.array(x[1])}.size[{x[2]}]"
@@ -168,7 +187,9 @@ class Emitter(abc.ABC):
 
     def type_of(self, op: Op) -> str:
         kind = "float" if isinstance(op.element, Format) else op.element.removesuffix("32")
-        return "{}<{}, {}, {}>".format(*(("Packed", op.element) if self.packed(op) else ("Tile", kind)), *self.counts(op))
+        return "{}<{}, {}, {}>".format(
+            *(("Packed", op.element) if self.packed(op) else ("Tile", kind)), *self.counts(op)
+        )
 
     def shared_type(self, panels: Panels) -> str:
         return "Shared<{}, {}, {}>".format(*panels)
@@ -269,7 +290,11 @@ class Emitter(abc.ABC):
             for axis, size in enumerate(batches):
                 inner = "".join(f" / {each}" for each in batches[axis + 1 :])
                 self.write(f"const int batch{axis} = grid.batch{inner}{f' % {size}' * bool(axis)};")
+            for x in (x for op in self.program.ops for x in _divisions(op.detail) if x not in self._integers):
+                self.write(f"const int index{len(self._integers)} = {self.integer(x)};")
+                self._integers[x] = f"index{len(self._integers)}"
             yield
+        self._integers = {}
 
     def compute(self) -> None:
         width = self.schedule.columns // self.across
@@ -289,7 +314,9 @@ class Emitter(abc.ABC):
         parameters += [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]
         constants = f"ROWS = {schedule.rows}, COLUMNS = {schedule.columns}, WARPS_DOWN = {self.down}"
         cluster = "CLUSTER_DOWN = {}, CLUSTER_ACROSS = {}".format(*schedule.cluster)
-        attributes = f"__launch_bounds__({self.threads}, 1) " + f"__cluster_dims__({schedule.blocks}) " * (schedule.blocks > 1)
+        attributes = f"__launch_bounds__({self.threads}, 1) " + f"__cluster_dims__({schedule.blocks}) " * (
+            schedule.blocks > 1
+        )
         parts = [
             _comment(f"{self.program.name}, from samebits.tile"),
             f"constexpr int {constants}, {cluster};",

@@ -58,8 +58,9 @@ class Launch:
         self._memories = list(map(Memory.of, tensors))
         batches, rows, columns = program.extents([x.shape for x in self._memories])
         down = -(-rows // (schedule.rows * schedule.cluster[0] * (2 if program.band else 1)))
-        blocks = math.prod(batches) * down * -(-columns // (schedule.columns * schedule.cluster[1])) * schedule.blocks
-        self._blocks = min(blocks, self._function.resident) if schedule.persistent else blocks
+        clusters = math.prod(batches) * down * -(-columns // (schedule.columns * schedule.cluster[1]))
+        waves = -(-clusters * schedule.blocks // self._function.resident) if schedule.persistent and clusters else 1
+        self._blocks = -(-clusters // waves) * schedule.blocks  # no more than end as soon
         self._arguments = functools.lru_cache(maxsize=256)(self._packed)
 
     def __call__(self, tensors: Sequence[Any]) -> None:

@@ -30,8 +30,8 @@ class Mma(Emitter):
 
     def __init__(self, program: Program, schedule: Schedule, shared_limit: int) -> None:
         super().__init__(program, schedule, _warps_down(program, schedule), shared_limit)
-        if schedule.blocks > 1 or schedule.alternate:
-            raise Unfit("clusters and alternating warps need wgmma")
+        if schedule.blocks > 1:
+            raise Unfit("clusters need wgmma")
         self.check_room(min(255, 512 // -(-schedule.warps // 4) // 8 * 8))
         self._fetches = {fetch.stages[0]: (ring, fetch) for ring in self.rings for fetch in ring.fetches}
 

@@ -13,6 +13,9 @@ INLINE bool elected() {
   return chosen;
 }
 
+// The compiler then knows that a warp shares x, and keeps it rather than working it out again.
+INLINE unsigned uniform(unsigned x) { return __shfl_sync(~0u, x, 0); }
+
 INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Every block's barriers are ready after this, and so is all that earlier kernels wrote.
@@ -64,10 +67,10 @@ struct Slot {
 // the bytes as they come, and `empty` the warps that are done with them, in all of the BLOCKS that it is fetched for.
 template <int START, int DEPTH, int SIZE, int BYTES, int BARRIERS, int BLOCKS>
 struct Ring {
-  unsigned head = 0, parity = 0, tail = 0;
+  unsigned memory, head = 0, parity = 0, tail = 0;
 
-  static INLINE unsigned full(unsigned slot) { return shared_address(BARRIERS + 16 * slot); }
-  static INLINE unsigned empty(unsigned slot) { return full(slot) + 8; }
+  INLINE unsigned full(unsigned slot) const { return memory + BARRIERS + 16 * slot; }
+  INLINE unsigned empty(unsigned slot) const { return full(slot) + 8; }
 
   INLINE void prepare() {
     for (int slot = 0; slot < DEPTH; slot++) {
@@ -77,7 +80,7 @@ struct Ring {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   INLINE Slot advance() {
-    const Slot slot{shared_address(START + head * SIZE), full(head)};
+    const Slot slot{memory + START + head * SIZE, full(head)};
     if (++head == DEPTH) head = 0, parity ^= 1;
     return slot;
   }
@@ -126,16 +129,16 @@ INLINE void fetch(S tile, unsigned full, const TensorMap& map, Place<N> place) {
   }
 }
 
-// Each warp sends its own 16 rows, a panel at a time, through DEPTH buffers of its own.
-template <int START, int DEPTH>
+// Each warp sends its own 16 rows, a panel at a time, through its own DEPTH buffers from `memory` on.
+template <int DEPTH>
 struct Outbox {
-  unsigned warp, head = 0;
+  unsigned memory, head = 0;
 
   template <class Format, int R, int C, int WIDTH, int N, class F>
   INLINE void store(const TensorMap& map, Place<N> place, F value) {
     UNROLLED for (int slab = 0; slab < R / 2; slab++) UNROLLED for (int first = 0; first < C; first += WIDTH / 8) {
       const Packed<Format, 2, WIDTH / 8> words(EACH { return value(2 * slab + r, first + c); });
-      const Shared<16, WIDTH, WIDTH> buffer{shared_address(START + (warp * DEPTH + head) * 2048)};
+      const Shared<16, WIDTH, WIDTH> buffer{memory + head * 2048};
       if (++head == DEPTH) head = 0;
       asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(DEPTH - 1) : "memory");
       __syncwarp();
@@ -153,12 +156,6 @@ struct Outbox {
   }
   INLINE void drain() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 };
-
-// Groups of four warps take turns at the matrix unit, in a circle of named barriers.
-INLINE void take_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-INLINE void pass_turn(int group) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(group == WARPS_DOWN / 4 - 1 ? 1 : 2 + group) : "memory");
-}
 
 // The compiler may move no use of these registers across this point.
 template <int R, int C>
@@ -197,10 +194,21 @@ INLINE void multiply(Tile<float, R, C>& d, const A& a, B b, int first = 0) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for all but the last LEFT products.
-template <int LEFT, class... Results>
+// Waits for all but the last LEFT products. The assembler would move the wait ahead of work that is to be OVERLAPPED,
+// but it moves nothing across a loop, and cannot tell that this one runs once.
+template <int LEFT, bool OVERLAPPED = false, class... Results>
 INLINE void finish(Results&... results) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+  if constexpr (OVERLAPPED)
+    asm volatile(R"({
+      .reg .pred p;
+      .reg .u32 one;
+      mov.u32 one, %%nctaid.y;
+      setp.ne.u32 p, one, 1;
+    AGAIN:
+      wgmma.wait_group.sync.aligned %0;
+      @p bra.uni AGAIN;
+    })" ::"n"(LEFT) : "memory");
+  else asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
   (pin(results), ...);
 }
 

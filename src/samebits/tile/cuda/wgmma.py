@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from samebits.formats.format import Format
+from samebits.formats.format import FP32, Format
 from samebits.tile import placement
 from samebits.tile.cuda.emitter import PTX_TYPES, Emitter, TensorMap
 from samebits.tile.placement import Fetch, Panels, Ring
@@ -16,6 +16,7 @@ from samebits.tile.program import Op, Program
 from samebits.tile.schedule import Schedule, Unfit
 
 _REGISTERS = {4: (0, 255), 8: (40, 232), 12: (32, 160)}  # by warps: for the loading group, and for the others
+_BESIDE_INSTRUCTION = 32  # registers; one instruction must fit in those that the kernel starts with
 _BUFFER = 2048
 
 
@@ -52,9 +53,9 @@ class Wgmma(Emitter):
         self.loader_registers, self.own_registers = _REGISTERS[schedule.warps]
         self.threads += 128 if self.loader_registers else 32
         if self.loader_registers:
-            self.least_registers = (128 * self.loader_registers + 32 * schedule.warps * self.own_registers) // self.threads
-        if schedule.alternate and schedule.warps == 4:
-            raise Unfit("4 warps are one group, which has none to alternate with")
+            self.least_registers = (
+                128 * self.loader_registers + 32 * schedule.warps * self.own_registers
+            ) // self.threads
         if schedule.cluster[1] > 1 and program.grid.columns is None:
             raise Unfit("a cluster cannot reach across a grid that has no columns")
         if any(panels.lines % (8 * self._sharers(op)) for op, panels in self.panels.items()):
@@ -68,9 +69,12 @@ class Wgmma(Emitter):
         self.shared = self._barriers + barriers
         self._promotions = {op: sum_ for op in program.of_kind("mma") if (sum_ := self._promotion(op))}
         self.check_room(self.own_registers)
+        widest = max((schedule.length(op.shape[1]) for op in program.of_kind("mma")), default=0)
+        if self.least_registers and widest // 2 + _BESIDE_INSTRUCTION > self.least_registers:
+            raise Unfit(f"{schedule.warps} warps start with too few registers for a product {widest} wide")
         self._fetches = [(ring, fetch) for ring in self.rings for fetch in ring.fetches]
         self._started: list[_Started] = []
-        self._has_turn = False
+        self._meanwhile: list[str] = []
 
     def _sharers(self, stage: Op) -> int:
         return self.schedule.cluster["rows" in stage.shape]
@@ -105,13 +109,14 @@ class Wgmma(Emitter):
 
     def kernel(self) -> None:
         warps, barriers = self.schedule.warps, self._barriers
-        self.write("const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;")
+        self.write("const int warp = uniform(threadIdx.x / 32), group = warp / 4;")
+        self.write("const unsigned memory = uniform(shared_address(0));")
         for ring in self.rings:
             stages, depth = ring.fetches[0].stages, ring.depth(self.schedule)
             filled = sum(self.panels[op].lines * self.panels[op].length for op in stages)
             blocks = self.schedule.blocks if any(self._sharers(op) > 1 for op in stages) else 1
             numbers = self.starts[ring], depth, self.slots[ring], filled, barriers, blocks
-            self.write(f"Ring<{', '.join(map(str, numbers))}> {self._ring(ring)};")
+            self.write(f"Ring<{', '.join(map(str, numbers))}> {self._ring(ring)}{{memory}};")
             barriers += 16 * depth
         maps = [self._map(op, x.lines // self._sharers(op), x.width) for op, x in self.panels.items()]
         maps += [self._map(op, x.lines, x.width) for op, x in self._sent.items()]
@@ -148,30 +153,24 @@ class Wgmma(Emitter):
             self.write(f"fetch<{op.element}, {sharers}, {apart}>({tile}, {slot}.full, {name}, {place});")
 
     def _consume(self) -> None:
-        alternate, last = self.schedule.alternate, self.schedule.warps // 4 - 1
         self.write(*[f"grow_to<{self.own_registers}>();"] * bool(self.loader_registers))
-        self.write(*[f"Outbox<{self._outbox}, {self._buffers}> outbox{{unsigned(warp)}};"] * bool(self._sent))
-        self.write(*[f"if (group == {last}) pass_turn(group);"] * alternate)
+        if self._sent:
+            self.write(f"Outbox<{self._buffers}> outbox{{memory + {self._outbox} + warp * {self._buffers * _BUFFER}}};")
         with self.tiles():
             self.compute()
             self._finish(len(self._started))
-        self.write(*["if (group == 0) take_turn(group);"] * alternate, *["outbox.drain();"] * bool(self._sent))
-
-    def _turn(self, wanted: bool) -> None:
-        """A group waits for no product while it has the turn, so it holds no slot that the others wait for."""
-        if self.schedule.alternate and wanted != self._has_turn:
-            self.write(f"{'take' if wanted else 'pass'}_turn(group);")
-        self._has_turn = wanted
+        self.write(*["outbox.drain();"] * bool(self._sent))
 
     def _finish(self, count: int) -> None:
         """Waits for the oldest products."""
-        self._turn(False)
         done, self._started = self._started[:count], self._started[count:]
         if done:
             running = {name for each in self._started for name in each.results}
             results = dict.fromkeys(name for each in done for name in each.results if name not in running)
-            self.write(f"finish<{len(self._started)}>({', '.join(results)});")
+            self.write(*(f"pin({name});" for name in self._meanwhile))
+            self.write(f"finish<{len(self._started)}{', true' * bool(self._meanwhile)}>({', '.join(results)});")
             self.write(*(statement for each in done for _, statement in each.releases))
+            self._meanwhile = []
 
     def reading(self, ops: Iterable[Op]) -> None:
         names = set(map(self.name_of, ops))
@@ -203,12 +202,12 @@ class Wgmma(Emitter):
         with self.block(f"for (int step = 0; step < {steps}; step++)"):
             self.body(op)
             if runs_on := self._runs_on(op):
-                self._turn(False)
                 self.write(f"finish<{len(self._started)}>();")
                 self.write(*(f"if (step > 0) {text}" for each in self._started for _, text in each.releases))
             else:
                 self._finish(len(self._started))
             self.carry(op)
+        self._meanwhile = []
         if runs_on:
             results = tuple(name for each in self._started for name in each.results)
             last = [(ring, f"if ({steps} > 0) {text}") for each in self._started for ring, text in each.releases]
@@ -219,13 +218,17 @@ class Wgmma(Emitter):
     def _runs_on(self, loop: Op) -> bool:
         """Whether a step's products can run on into the next: they only add shared tiles into what the loop carries."""
         end, products = self.program.ends[loop], [op for op in self.program.of_kind("mma") if op.loop is loop]
-        unmoved = {self.name_of(x) for x, y in zip(end.detail, end.inputs, strict=True) if self.name_of(x) == self.name_of(y)}
+        unmoved = {
+            self.name_of(x) for x, y in zip(end.detail, end.inputs, strict=True) if self.name_of(x) == self.name_of(y)
+        }
         simple = all(op.inputs[0].kind == "stage" and self.name_of(op) in unmoved for op in products)
         return simple and self.schedule.stages > 1 and len(self._started) == len(products) > 0
 
     def emit(self, op: Op) -> None:
         if op not in self._promotions.values():
             super().emit(op)
+        if self._started and op in self.kept and op.kind not in ("mma", "load") and op.element == FP32:
+            self._meanwhile.append(self.name_of(op))
 
     def mma(self, op: Op) -> None:
         (steps, k), adds, a = self.k_steps(op), len(op.inputs) == 3, op.inputs[0]
@@ -244,16 +247,13 @@ class Wgmma(Emitter):
         call = f"multiply<{self._instruction(op, k)}, {steps}, {str(adds).lower()}>({name}, "
         call += f"{self.operand(op, 0, 'group * 64')}, {self.operand(op, 1, '0')}"
         if not total:
-            self._turn(True)
             self.write(f"{call});")
             self._started.append(_Started((name,), self._releases(op)))
             return
         c = self.name_of(next(x for x in total.inputs if x is not op))
         with self.block(f"UNROLLED for (int slab = 0; slab < {rows // 2}; slab++)"):
             self.write(f"Tile<float, 2, {columns}> {name};")
-            self._turn(True)
             self.write(f"{call}, slab);")
-            self._turn(False)
             self.write(f"finish<0>({name});", *(f"if (slab == {rows // 2 - 1}) {x}" for _, x in self._releases(op)))
             self.write(f"promote({self.name_of(total)}, {c}, {name}, slab);")
 

@@ -1,0 +1,1 @@
+"""Timings that count only if the output is right."""

@@ -1,0 +1,185 @@
+"""Rigel's method, made exact: check each contender's output, then time them all in turn on inputs that rotate."""
+
+import contextlib
+import functools
+import importlib.metadata
+import math
+import platform
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from samebits.bench import suites
+from samebits.bench.problems import Expected, Problem
+from samebits.bench.results import Measurement, Timing
+from samebits.capture.live import Live
+from samebits.errors import BadValue, Unavailable, optional
+from samebits.formats.arrays import is_tensor
+from samebits.formats.casting import round_to
+from samebits.formats.format import FP64, format_of, type_name
+from samebits.runtime import cuda, nvrtc, timing
+from samebits.runtime.timing import Job
+from samebits.tile import tuning
+
+_TURN_SECONDS = 4e-3
+_WARM_SECONDS = 0.5  # a GPU under load lowers its clocks in about this time
+_MAX_CALLS = 2048
+_NVML_SM, _NVML_MEMORY = 1, 2
+
+
+class Machine:
+    """The GPU that PyTorch uses by default."""
+
+    def __init__(self) -> None:
+        self.torch = torch = optional("torch", "torch")
+        if not torch.cuda.is_available() or torch.version.hip:
+            raise Unavailable("this needs an NVIDIA GPU that PyTorch can use; --read prints a saved result without one")
+        self._live, self._gpu = Live(), cuda.device(torch.cuda.current_device())
+        self.device, self.gpu = torch.device("cuda", self._gpu.index), self._gpu.architecture
+        self.copies, self.graphed, self.interleaved = timing.copies_past_cache, timing.graphed, timing.interleaved
+
+    def kernels(self, jobs: Sequence[Job]) -> list[tuple[str, ...]]:
+        def marked(job: Job) -> None:
+            self._live.mark()
+            job()
+
+        launches = self._live.profiled([functools.partial(marked, job) for job in jobs])
+        return [tuple(launch.name[:200] for launch in each) for each in launches]
+
+    def clocks(self) -> dict[str, float]:
+        found = {
+            "multiprocessor MHz": self._gpu.reading("ClockInfo", _NVML_SM),
+            "memory MHz": self._gpu.reading("ClockInfo", _NVML_MEMORY),
+            "milliwatts": self._gpu.reading("PowerUsage"),
+            "milliwatts allowed": self._gpu.reading("EnforcedPowerLimit"),
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+    def provenance(self) -> dict[str, str]:
+        found = {
+            "device": self._gpu.name,
+            "architecture": self.gpu,
+            "driver": cuda.driver_release() or self._gpu.driver,
+        }
+        found |= {"library": self._live.library, "NVRTC": nvrtc.release()}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found["cuDNN"] = importlib.metadata.version(f"nvidia-cudnn-cu{self.torch.version.cuda.partition('.')[0]}")
+        return found | {"Python": platform.python_version(), "time": datetime.now(UTC).isoformat(timespec="seconds")}
+
+
+class _Entry:
+    """One contender's calls, which keep their last output for each set of inputs."""
+
+    def __init__(self, name: str, function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> None:
+        self.name, self._function, self._sets = name, function, sets
+        self.outputs: list[Any] = [None] * len(sets)
+        self.check: Any = "failed"
+        self.detail = ""
+
+    def run(self, calls: int = 1) -> None:
+        for call in range(calls):
+            which = call % len(self._sets)
+            self.outputs[which] = self._function(*self._sets[which])
+
+    def attempt(self, calls: int) -> bool:
+        try:
+            self.run(calls)
+        except Exception as error:
+            self.detail = f"it raised {_line(error)}"
+        return not self.detail
+
+    def judge(self, problem: Problem, expected: dict[int, Expected]) -> bool:
+        verdicts = [_verdict(problem, self.outputs[n], each, self.name == suites.OURS) for n, each in expected.items()]
+        self.check, self.detail = max(verdicts, key=lambda verdict: ("bits", "bound", "failed").index(verdict[0]))
+        return bool(self.check != "failed")
+
+
+def _verdict(problem: Problem, output: Any, expected: Expected, own: bool) -> tuple[str, str]:
+    shape, format = problem.result
+    if not is_tensor(output) or tuple(output.shape) != shape or format_of(output.dtype) != format:
+        given = f"{tuple(output.shape)} of {type_name(output.dtype)}" if is_tensor(output) else type(output).__name__
+        return "failed", f"it gave {given}, not {shape} of {format.type_name}"
+    sample = expected.pick(output)
+    differing = {
+        name: np.count_nonzero(sample.view(format.word) != x.view(format.word)) for name, x in expected.known.items()
+    }
+    for name, count in differing.items():
+        if not count:
+            return "bits", name
+        if own:
+            return "failed", f"{count:,} of {sample.size:,} sampled outputs differ from {name}"
+    if wrong := np.count_nonzero(~(np.abs(round_to(sample, FP64) - expected.exact) <= expected.bound)):
+        return "failed", f"{wrong:,} of {sample.size:,} sampled outputs are outside the rounding bound"
+    return "bound", "no known plan gives its bits"
+
+
+def measure(
+    machine: Machine,
+    suite: str,
+    problem: Problem,
+    *,
+    function: Callable[..., Any] | None = None,
+    rounds: int,
+    seed: int,
+    tune: bool = False,
+    graphs: bool = True,
+) -> Measurement:
+    """The outputs that are judged are those of the timed calls, which find them filled with NaN."""
+    torch, rng = machine.torch, np.random.default_rng(seed)
+    generator = torch.Generator(machine.device).manual_seed(seed)
+
+    def new_inputs() -> tuple[Any, ...]:
+        try:
+            return problem.inputs(lambda *shape: torch.randn(shape, generator=generator, device=machine.device), torch)
+        except torch.OutOfMemoryError:
+            raise BadValue(f"{problem} does not fit in the GPU's memory") from None
+
+    sets = [new_inputs()]
+    size = sum(x.nbytes for x in sets[0]) + math.prod(problem.result[0]) * problem.result[1].word.itemsize
+    sets += [new_inputs() for _ in range(machine.copies(size) - 1)]
+    with np.errstate(all="ignore"):
+        expected = {n: problem.expected(sets[n], machine.gpu, rng) for n in (0, len(sets) - 1)}
+    everyone = suites.contenders(problem, machine.gpu, machine.device, function)
+    entries = [_Entry(name, each, sets) for name, each in everyone.items()]
+    with tuning() if tune else contextlib.nullcontext():
+        left = [each for each in entries if each.attempt(len(sets))]
+    left = [each for each in left if each.judge(problem, expected)]
+    names = dict(zip(left, machine.kernels([each.run for each in left]), strict=True))
+    seconds, clocks = _timed(machine, left, len(sets), rounds, rng, graphs) if left else ({}, {})
+    seconds = {each: taken for each, taken in seconds.items() if each.judge(problem, expected)}
+    timings = tuple(Timing(x.name, x.check, x.detail, seconds.get(x, ()), names.get(x, ())) for x in entries)
+    return Measurement(
+        suite, str(problem), problem.shape, problem.dtype.name, problem.operations, size, timings, clocks
+    )
+
+
+def _timed(
+    machine: Machine, entries: Sequence[_Entry], sets: int, rounds: int, rng: np.random.Generator, graphs: bool
+) -> tuple[dict[_Entry, tuple[float, ...]], dict[str, float]]:
+    def jobs(calls: int) -> dict[_Entry, Job]:
+        made: dict[_Entry, Job] = {}
+        for entry in (each for each in entries if each.check != "failed"):
+            job = functools.partial(entry.run, calls)
+            try:
+                made[entry] = machine.graphed(job) if graphs else job
+            except Exception as error:
+                entry.check, entry.detail = "failed", f"a CUDA graph cannot hold it ({_line(error)}); try --no-graphs"
+        return made
+
+    if not (trial := jobs(sets)):
+        return {}, {}
+    once = np.median(machine.interleaved(list(trial.values()), 1, rng))
+    calls = sets * max(1, min(math.ceil(_TURN_SECONDS / once), _MAX_CALLS // sets))
+    trial = jobs(calls) if calls > sets else trial
+    turns, clocks = list(trial.values()), dict[str, float]()
+    machine.interleaved(turns, min(200, int(_WARM_SECONDS / (once * calls / sets * len(turns)))), rng)
+    for output in (output for entry in trial for output in entry.outputs):
+        output.detach().fill_(math.nan)
+    taken = machine.interleaved(turns, rounds, rng, lambda: clocks.update(machine.clocks())) / calls
+    return {entry: tuple(float(f"{x:.5g}") for x in each) for entry, each in zip(trial, taken.T, strict=True)}, clocks
+
+
+def _line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]

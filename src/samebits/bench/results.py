@@ -1,0 +1,125 @@
+"""What a benchmark measured, its statistics, and its file."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from samebits.atomic import replacing
+from samebits.errors import BadFile, BadValue, SamebitsError
+from samebits.formats.arrays import Array
+from samebits.plans.tables import VERSION, check_version, parse
+from samebits.recordings.schema import dumped, loaded
+
+MAX_ROUNDS = 1000
+MAX_BYTES = 1 << 22
+_RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    """A median, and its 95% bootstrap interval."""
+
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(samples: Array) -> "Estimate":
+        medians = np.median(np.random.default_rng(0).choice(samples, (_RESAMPLES, len(samples))), 1)
+        return Estimate(*map(float, (np.median(samples), *np.quantile(medians, (0.025, 0.975)))))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One contender on one problem.
+
+    Attributes:
+        check: `bits` if the sampled outputs are the emulator's, `bound` if they are within a derived bound, and
+            otherwise `failed`, with no seconds.
+        detail: Which plan gave the bits, or what went wrong.
+        seconds: For one call, in each round.
+        kernels: Those that one call starts.
+    """
+
+    contender: str
+    check: Literal["bits", "bound", "failed"]
+    detail: str
+    seconds: tuple[float, ...]
+    kernels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """All the contenders on one problem, in the same rounds. `clocks` were read while they ran."""
+
+    suite: str
+    problem: str
+    shape: tuple[int, ...]
+    dtype: str
+    operations: int
+    bytes: int
+    timings: tuple[Timing, ...]
+    clocks: dict[str, float]
+
+    def __post_init__(self) -> None:
+        rounds = {len(each.seconds) for each in self.timings if each.check != "failed"}
+        if len(rounds) > 1 or not all(0 < count <= MAX_ROUNDS for count in rounds):
+            raise BadValue(f"the contenders on {self.problem!r:.40} must have the same 1 to {MAX_ROUNDS} rounds")
+        if not all(1e-12 < x < 1e6 for each in self.timings for x in each.seconds):
+            raise BadValue(f"{self.problem!r:.40} has seconds that no call takes")
+        if not all(map(math.isfinite, self.clocks.values())):
+            raise BadValue(f"{self.problem!r:.40} has a clock that is no number")
+
+    def rate(self, timing: Timing) -> Estimate | None:
+        """In TFLOP/s."""
+        return Estimate.of(self.operations / np.array(timing.seconds) / 1e12) if timing.check != "failed" else None
+
+    def ratio(self, timing: Timing) -> Estimate | None:
+        """How many times as fast as this one the first contender is, round by round."""
+        if timing is (first := self.timings[0]) or "failed" in (first.check, timing.check):
+            return None
+        return Estimate.of(np.divide(timing.seconds, first.seconds))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    provenance: dict[str, str]
+    seed: int
+    measurements: tuple[Measurement, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(timing.check != "failed" for each in self.measurements for timing in each.timings)
+
+    def ratios(self) -> dict[tuple[str, str, str], list[float]]:
+        """The ratios for each suite, first contender and other contender."""
+        found: dict[tuple[str, str, str], list[float]] = {}
+        for each in self.measurements:
+            for timing in each.timings:
+                if ratio := each.ratio(timing):
+                    found.setdefault((each.suite, each.timings[0].contender, timing.contender), []).append(ratio.median)
+        return found
+
+    def document(self) -> dict[str, object]:
+        return {"version": VERSION, "kind": "benchmark", **dumped(self)}
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as stream:
+            stream.write(json.dumps(self.document(), allow_nan=False).encode() + b"\n")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Benchmark":
+        try:
+            with Path(path).open("rb") as stream:
+                document = check_version(parse(stream.read(MAX_BYTES + 1), MAX_BYTES))
+            if document.pop("kind", None) != "benchmark":
+                raise BadValue("it is not a result of `samebits bench`")
+            return loaded(Benchmark, document, "the result")  # type: ignore[no-any-return]
+        except OSError as error:
+            raise BadFile(f"{path}: {error.strerror or error}") from None
+        except (SamebitsError, ValueError) as error:
+            raise BadFile(f"{path}: {error}") from None

@@ -1,0 +1,76 @@
+"""Which problems each suite has, and who contends on them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from samebits.bench.problems import Attention, Problem, Product
+from samebits.errors import BadValue, listed, optional
+from samebits.formats.format import BF16, E4M3, FP16, Format
+from samebits.kernels import attention, gemm
+
+OURS = "samebits"
+_CUBES = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
+_LAYERS = [(m, *each) for m in (128, 1024, 8192) for each in ((6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336))]
+"""Llama 3 8B's four kinds of projection: queries with keys and values, attention's output, up and down."""
+
+
+class Suite(NamedTuple):
+    shapes: Sequence[tuple[int, ...]]
+    dtypes: Sequence[Format]
+    others: Sequence[Format]
+
+
+SUITES = {
+    "gemm": Suite(_CUBES[2:], (BF16, FP16), ()),
+    "layers": Suite(_LAYERS, (BF16,), (FP16,)),
+    "fp8": Suite(_CUBES[2:], (E4M3,), ()),
+    "fused": Suite(_CUBES[:3], (BF16,), (FP16,)),
+    "attention": Suite([(4, 16, 4096, 128), (1, 16, 16384, 128)], (BF16,), (FP16,)),
+}
+
+
+def problems(name: str, shapes: Sequence[tuple[int, ...]] = (), dtype: Format | None = None) -> list[Problem]:
+    if name not in SUITES:
+        raise BadValue(f"there is no suite {name!r:.40}; choose {listed(SUITES)}")
+    suite = SUITES[name]
+    if dtype and dtype not in (offered := (*suite.dtypes, *suite.others)):
+        raise BadValue(f"the {name} suite takes {listed(offered)}, not {dtype}")
+    if any(len(shape) != len(suite.shapes[0]) for shape in shapes):
+        raise BadValue(f"a shape in the {name} suite is {'BATCHxHEADSxLENGTHxD' if name == 'attention' else 'MxNxK'}")
+    cases = [(shape, each) for shape in shapes or suite.shapes for each in ([dtype] if dtype else suite.dtypes)]
+    if name == "attention":
+        if any(shape[3] not in (64, 128) for shape, _ in cases):
+            raise BadValue("attention's head size must be 64 or 128")
+        return [Attention(*case, causal) for case in cases for causal in (False, True)]
+    ways = (False, True) if name == "gemm" else (True,)
+    return [Product(*case, transposed, name == "fused") for case in cases for transposed in ways]
+
+
+def contenders(
+    problem: Problem, gpu: str, device: Any, function: Callable[..., Any] | None
+) -> dict[str, Callable[..., Any]]:
+    """The first is what the others are compared with: the user's function, or ours."""
+    torch, out = optional("torch", "torch"), problem.result[1]
+    found: dict[str, Callable[..., Any]] = {}
+    if isinstance(problem, Attention):
+        function = function and functools.partial(function, causal=problem.causal)
+
+        def cudnn(q: Any, k: Any, v: Any) -> Any:
+            backends = optional("torch.nn.attention", "torch")
+            with backends.sdpa_kernel(backends.SDPBackend.CUDNN_ATTENTION):
+                return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=problem.causal)
+
+        found = {OURS: functools.partial(attention, causal=problem.causal, gpu=gpu), "cuDNN": cudnn}
+    elif isinstance(problem, Product) and problem.fused:
+        found[OURS] = lambda a, b, bias: gemm(a, b, bias=bias, activation="gelu", gpu=gpu)
+        found["three kernels"] = lambda a, b, bias: torch.nn.functional.gelu(a @ b + bias)
+        found["cuBLASLt"] = lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True)
+    else:
+        found[OURS] = functools.partial(gemm, out_dtype=out, gpu=gpu)
+        if problem.dtype == E4M3:
+            one = torch.ones((), device=device)
+            found["_scaled_mm"] = lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
+        else:
+            found["cuBLAS"] = torch.mm
+    return ({"yours": function} if function else {}) | found

@@ -1,0 +1,114 @@
+"""Checking the kernels' arguments, making their results and starting them. A `dry` call stops before the last."""
+
+import math
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from samebits import tile
+from samebits.errors import BadType, BadValue, listed
+from samebits.formats.arrays import check_dense, is_tensor, to_numpy
+from samebits.formats.format import BF16, E4M3, E5M2, FP16, Format, as_format, format_of, type_name
+from samebits.gemm.shapes import result_shape
+from samebits.kernels import flash, products
+from samebits.plans.call import natural_output
+from samebits.tile.constants import fingerprint
+from samebits.tile.tiles import REGISTER_FORMATS
+from samebits.units.catalog import Gpu
+
+_HALVES, _FP8 = (FP16, BF16), (E4M3, E5M2)
+_HEAD_SIZES = (64, 128)
+_NAMED = ("gelu", "gelu_tanh", "relu", "silu", "sigmoid")
+_activations: dict[str | None, Callable[..., Any] | None] = {None: None} | {x: getattr(tile, x) for x in _NAMED}
+_names: dict[Hashable, str] = {}
+
+
+def activation_name(activation: object) -> str | None:
+    """An operator takes no function, so a user's own is given a name."""
+    if activation is None or (isinstance(activation, str) and activation in _activations):
+        return activation
+    if not callable(activation):
+        raise BadValue(f"activation must be {listed(_NAMED)}, or a function of a tile, not {activation!r:.40}")
+    name = _names.setdefault(fingerprint(activation, "activation"), f"function {len(_names)}")
+    _activations[name] = activation
+    return name
+
+
+def _taken(x: Any, name: str, formats: tuple[Format, ...], dry: bool) -> tuple[Any, Format]:
+    if not is_tensor(x):
+        x = to_numpy(x, name)
+    elif not dry:
+        check_dense(x, name)
+    if (format := format_of(x.dtype)) is None or format not in formats:
+        raise BadType(f"{name} is {type_name(x.dtype)}, and must be {listed(formats)}; nothing is rounded unasked")
+    return x, format
+
+
+def _new(shape: tuple[int, ...], format: Format, *given: Any) -> Any:
+    for x in filter(is_tensor, given):
+        return x.new_empty(shape, dtype=getattr(sys.modules["torch"], format.type_name))
+    return np.empty(shape, format.dtype)
+
+
+def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """For a matrix b, in a way that leaves a compiler's symbolic sizes open."""
+    return (
+        (*a[:-1], b[1]) if a and len(b) == 2 and a[-1] == b[0] else result_shape(*(tuple(map(int, x)) for x in (a, b)))
+    )
+
+
+def _stacked(x: Any, batch: tuple[int, ...]) -> Any:
+    whole = (*batch, *x.shape[-2:])
+    return (x.expand(whole) if is_tensor(x) else np.broadcast_to(x, whole)).reshape(math.prod(batch), *x.shape[-2:])
+
+
+def gemm(a: Any, b: Any, bias: Any, activation: object, out_dtype: Any, gpu: Gpu | None, dry: bool = False) -> Any:
+    a, format = _taken(a, "a", _HALVES + _FP8, dry)
+    b, _ = _taken(b, "b", _FP8 if format in _FP8 else (format,), dry)
+    shape, function = _product_shape(tuple(a.shape), tuple(b.shape)), _activations[activation_name(activation)]
+    b = b if b.ndim > 1 else b[:, None]
+    if bias is not None:
+        bias, _ = _taken(bias, "bias", REGISTER_FORMATS, dry)
+        if tuple(bias.shape) != (b.shape[-1],):
+            raise BadValue(
+                f"bias has shape {tuple(bias.shape)}, and must have one value for each of {b.shape[-1]} columns"
+            )
+    if (out := natural_output(format) if out_dtype is None else as_format(out_dtype)) not in REGISTER_FORMATS:
+        raise BadValue(f"out_dtype must be {listed(REGISTER_FORMATS)}, not {out}")
+    result = _new(shape, out, a, b, bias)
+    if dry:
+        return result
+    if b.ndim > 2:
+        batch = np.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
+        a, b = _stacked(a if a.ndim > 1 else a[None], batch), _stacked(b, batch)
+    elif a.ndim != 2:
+        a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    products.gemm(a, b, result.reshape(*a.shape[:-1], b.shape[-1]), bias, function, gpu=gpu)
+    return result
+
+
+def attention(q: Any, k: Any, v: Any, causal: bool, gpu: Gpu | None, dry: bool = False) -> Any:
+    q, format = _taken(q, "q", _HALVES, dry)
+    (k, _), (v, _) = _taken(k, "k", (format,), dry), _taken(v, "v", (format,), dry)
+    problem = None
+    if (
+        q.ndim != 4
+        or k.ndim != 4
+        or tuple(k.shape) != tuple(v.shape)
+        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
+    ):
+        problem = "each must be (batch, heads, length, D), with one batch and D, and k and v alike"
+    elif q.shape[3] not in _HEAD_SIZES:
+        problem = f"the head size must be {listed(_HEAD_SIZES)}"
+    elif not k.shape[1] or q.shape[1] % k.shape[1]:
+        problem = "q's heads must be a multiple of k's"
+    elif not k.shape[2]:
+        problem = "a softmax needs at least one key"
+    if problem:
+        raise BadValue(f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; {problem}")
+    result = _new(tuple(q.shape), format, q, k, v)
+    if not dry:
+        flash.attention(q, k, v, result, q.shape[3], causal, gpu=gpu)
+    return result

@@ -1,0 +1,92 @@
+"""Tile programs on a live GPU.
+
+`python -m tests.hardware.kernels record FILE` writes data/h100-kernels.npz. compute-sanitizer runs `ragged`.
+"""
+
+import contextlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from samebits.formats.arrays import to_numpy
+from samebits.formats.format import type_name
+from samebits.tile import Schedule
+from samebits.tile.cuda.target import Target
+from samebits.tile.schedule import Unfit
+from tests.helpers import bits
+from tests.tile import programs
+
+INSTRUCTIONS = ("wgmma", "mma")
+SCHEDULES = {
+    "wgmma": [
+        Schedule(64, 16, 1, 4, swizzle=32, group=1),
+        Schedule(128, 256, 4, 8, (2, 1)),
+        Schedule(128, 128, 2, 8, group=3),
+        Schedule(256, 128, 3, 8, (1, 2), 64),
+        Schedule(192, 96, 3, 12, persistent=False),
+        Schedule(64, 64, 5, 4, (2, 2)),
+        Schedule(64, 64, 2, 4, (2, 1), 64),
+        Schedule(128, 48, 2, 4, (1, 4)),
+    ],
+    "mma": [
+        Schedule(16, 16, 1, 1, swizzle=32),
+        Schedule(128, 128, 2, 8, swizzle=64, persistent=False),
+        Schedule(64, 96, 3, 4, group=2),
+        Schedule(128, 64, 6, 4),
+    ],
+}
+
+
+def on_gpu(x):
+    """With the same strides."""
+    import torch
+
+    if not isinstance(x, np.ndarray):
+        return x
+    words = torch.from_numpy(x.view(f"i{x.itemsize}"))
+    copy = torch.empty_strided(words.shape, words.stride(), dtype=words.dtype, device="cuda").copy_(words)
+    return copy.view(getattr(torch, type_name(x.dtype)))
+
+
+def fitting(call, instruction):
+    """The default, and those of SCHEDULES that fit, each compiled."""
+    found = {None: call.kernel.source(*call.arguments, instruction=instruction)}
+    for schedule in SCHEDULES[instruction]:
+        with contextlib.suppress(Unfit):
+            found[schedule] = call.kernel.source(*call.arguments, schedule=schedule, instruction=instruction)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(Target.named("sm_90a", instruction).compile, found.values()))
+    return list(found)
+
+
+def launched(call, **options):
+    given = list(map(on_gpu, call.arguments))
+    for place in call.outputs:
+        given[place].fill_(77)
+    call.kernel(*given, **options)
+    return [to_numpy(given[place], "an output") for place in call.outputs]
+
+
+def record(path):
+    arrays = {}
+    for name, call in programs.calls().items():
+        for place, x in enumerate(call.arguments):
+            if isinstance(x, np.ndarray) and place not in call.outputs:
+                arrays[f"{name}/{place}"] = bits(x)
+        for instruction in INSTRUCTIONS:
+            outputs = launched(call, instruction=instruction)
+            arrays |= {f"{name}/{place}/{instruction}": bits(x) for place, x in zip(call.outputs, outputs, strict=True)}
+    np.savez_compressed(path, **arrays)
+
+
+def ragged():
+    for name, call in programs.calls(7).items():
+        for instruction in INSTRUCTIONS:
+            for schedule in fitting(call, instruction)[:4]:
+                launched(call, instruction=instruction, schedule=schedule)
+        print(name, flush=True)
+
+
+if __name__ == "__main__":
+    {"record": record, "ragged": ragged}[sys.argv[1]](*sys.argv[2:])
