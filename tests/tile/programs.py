@@ -24,13 +24,18 @@ def maths(x, y, z, out, narrow):
     results += [(abs(i - j * 3) + tile.maximum(-i, j) - x.shape[0] % 7).to("fp32"), a / 3, a / 4, 1 / a, tile.relu(a)]
     results += [tile.exp2(tile.full(rows, columns, value=value)) for value in (0.3, -0.3, -7.77, 1e-9, -130)]
     results += [tile.maximum(tile.full(rows, columns, value=-0.0), 0.0), tile.minimum(a, math.nan)]
+    results += [
+        tile.exp2(tile.where(a < b, -7.77, c)),
+        tile.exp2((i - i).to("fp32") - 7.77),
+        tile.exp2((a < b).to("fp32") - 7.77),
+    ]
     results += [tile.gelu(a), tile.gelu_tanh(a), tile.silu(a), tile.sigmoid(a)]
     for place, result in enumerate(results):
         tile.store(out[place, rows, columns], result)
     tile.store(narrow[rows, columns], a.to(narrow.dtype))
 
 
-MATHS = 37
+MATHS = 40
 
 
 @tile.kernel

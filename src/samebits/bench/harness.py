@@ -24,7 +24,7 @@ from samebits.runtime.timing import Job
 from samebits.tile import tuning
 
 _TURN_SECONDS = 4e-3
-_WARM_SECONDS = 0.5  # a GPU under load lowers its clocks in about this time
+_WARM_SECONDS = 1.2  # a GPU under load lowers its clocks in about this time
 _MAX_CALLS = 2048
 _NVML_SM, _NVML_MEMORY = 1, 2
 

@@ -62,6 +62,7 @@ class Kernel:
                 )
         self._program = functools.lru_cache(maxsize=256)(self._traced)
         self._ready: dict[Hashable, _Ready] = {}
+        self._hidden: Callable[..., None] | None = None  # `_run`, where torch.compile does not look
         functools.update_wrapper(self, function)
 
     def __call__(
@@ -79,6 +80,18 @@ class Kernel:
             schedule: For the GPU, in place of the tuned or default one.
             instruction: `mma` chooses mma.sync on a GPU that also has wgmma. That changes the bits of fp8 products.
         """
+        if self._hidden is None and "torch._dynamo" in sys.modules:
+            self._hidden = sys.modules["torch"].compiler.disable(self._run)
+        (self._hidden or self._run)(args, kwargs, gpu, schedule, instruction)
+
+    def _run(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        gpu: Gpu | None,
+        schedule: Schedule | None,
+        instruction: str | None,
+    ) -> None:
         if schedule is not None and not isinstance(schedule, Schedule):
             raise BadType(f"schedule must be a tile.Schedule, not {type(schedule).__name__}")
         arrays, constants = self._bound(args, kwargs)
@@ -180,8 +193,9 @@ class Kernel:
             )
         device = cuda.device(given[0].device.index)
         target = target_of(device, instruction)
-        if gpu is not None and device.architecture not in catalog.architecture(gpu).aliases:
-            raise BadValue(f"these tensors are on an {device.name}; for the bits of {gpu}, move them to the CPU")
+        named = isinstance(gpu, str) and not catalog.is_path(gpu)
+        if gpu is not None and not (named and device.architecture in catalog.architecture(gpu).aliases):
+            raise BadValue(f"these tensors are on {device.name}; for the bits of another, move them to the CPU")
         program, copies = self._for_gpu(arrays, constants)
         memories, tensors = list(map(Memory.of, given)), laid_out(given, copies)
         check_outputs(program, memories, list(map(address_of, given)))

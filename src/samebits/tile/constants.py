@@ -1,42 +1,43 @@
 """Telling whether a kernel was traced with these constants before."""
 
+import dis
+import functools
 import types
 from collections.abc import Hashable
 
 import numpy as np
 
 from samebits.errors import BadType
+from samebits.formats.arrays import is_tensor
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
 
 
-def fingerprint(value: object, name: str, seen: tuple[object, ...] = ()) -> Hashable:
-    """A function counts as its code with the numbers and functions that it can see, so a lambda that is made anew is
-    not traced again, and one whose surroundings have changed is."""
+def fingerprint(value: object, name: str) -> Hashable:
+    """A function counts as its code with the values that it can see, so a lambda that is made anew is not traced again,
+    and one whose surroundings have changed is. Other objects count by their own equality."""
+    if not isinstance(value, Hashable | list | dict):
+        raise BadType(f"{name} must be an array, a tensor or a constant that can be hashed, not {type(value).__name__}")
+    return _marks(value, set())
+
+
+def _marks(value: object, seen: set[int]) -> Hashable:
     if isinstance(value, _PLAIN):
         return type(value).__name__, repr(value)
-    if isinstance(value, tuple | list):
-        return tuple(fingerprint(each, name, seen) for each in value)
     if isinstance(value, types.FunctionType):
-        if value in seen or (str(value.__module__).startswith("samebits.") and not value.__closure__):
+        if id(value) in seen or (str(value.__module__).startswith("samebits.") and not value.__closure__):
             return value.__code__
-        seen = (*seen, value)
-        own = [
-            *(value.__defaults__ or ()),
-            *(value.__kwdefaults__ or {}).values(),
-            *map(_held, value.__closure__ or ()),
-        ]
         named = (value.__globals__.get(each) for each in _names(value.__code__))
-        return value.__code__, fingerprint([*own, *named], name, seen)
-    if isinstance(value, Hashable):
-        return value
-    if not seen:
-        raise BadType(f"{name} is neither an array nor a constant that can be hashed, but {type(value).__name__}")
-    return (
-        fingerprint(list(value.items()), name, (*seen, value))
-        if isinstance(value, dict) and len(seen) < 4
-        else id(value)
-    )
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *map(_held, value.__closure__ or ()), *named]
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, tuple | list | dict):
+        parts = [] if id(value) in seen else [*value, *value.values()] if isinstance(value, dict) else list(value)
+    elif isinstance(value, np.ndarray):
+        return value.tobytes() if value.size <= 256 else None  # it may hold coefficients
+    else:
+        return value if isinstance(value, Hashable) and not is_tensor(value) else None
+    return tuple(_marks(each, seen | {id(value)}) for each in parts)
 
 
 def _held(cell: types.CellType) -> object:
@@ -46,5 +47,8 @@ def _held(cell: types.CellType) -> object:
         return None
 
 
-def _names(code: types.CodeType) -> list[str]:
-    return [*code.co_names, *(name for x in code.co_consts if isinstance(x, types.CodeType) for name in _names(x))]
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> frozenset[str]:
+    """The globals that it reads, or that a function inside it does."""
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL").union(*inner)

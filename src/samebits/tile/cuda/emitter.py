@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -19,7 +20,7 @@ from samebits.tile.placement import Panels
 from samebits.tile.program import INDEX_OPERATORS, Expression, Line, Op, Program, Range, Window, leaves, operand_shape
 from samebits.tile.schedule import Schedule, Unfit
 
-_SPARE_REGISTERS = 24  # for addresses, counters and elements on their way
+_SPARE_REGISTERS = 32  # for addresses, counters and elements on their way
 PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "e4m3": "e4m3", "e5m2": "e5m2"}
 
 
@@ -48,6 +49,18 @@ def _divisions(x: object) -> Iterator[Expression]:
             yield from _divisions(each)
         if x and x[0] in ("//", "minimum", "maximum") and all(leaf[0] != "step" for leaf in leaves(x)):
             yield x
+
+
+@functools.lru_cache(maxsize=256)
+def _foreseeable(program: Program) -> frozenset[Op]:
+    """The tiles whose values a compiler might know on some path. It would work out their exp2 itself, and not as
+    the GPU does. A load gives a known zero outside its array, and a comparison has only two values."""
+    found = set(program.of_kind("carried"))
+    for op in program.ops:
+        known = [x in found for x in op.inputs]
+        if op.element == "bool" or (any(known[1:]) if op.kind == "where" else all(known) and op.kind != "mma"):
+            found.add(op)
+    return frozenset(found)
 
 
 def _literal(bits: int) -> str:
@@ -183,6 +196,8 @@ class Emitter(abc.ABC):
                 return f"{self.array(op.detail.array)}.read({self.place(op.detail)})"
             case "cast":
                 return f"float({inputs[0]})" if op.element == FP32 else f"rounded<{op.element}>({inputs[0]})"
+            case "exp2" if op.inputs[0] in _foreseeable(self.program):
+                inputs = [f"opaque({inputs[0]})"]
         return OPERATIONS[op.kind].source.format(*inputs)
 
     def type_of(self, op: Op) -> str:

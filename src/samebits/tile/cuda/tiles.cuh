@@ -22,6 +22,9 @@ INLINE float minimum(float x, float y) {
   return x;
 }
 
+// x, by a way that the compiler cannot see through.
+INLINE float opaque(float x) { return __uint_as_float(__float_as_uint(x) ^ (gridDim.y - 1)); }
+
 INLINE float hardware_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;

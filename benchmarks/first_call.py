@@ -1,0 +1,44 @@
+"""What the kernels cost on the host: the first call in a new process, with an empty cache and a full one, and later calls.
+
+python benchmarks/first_call.py
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+import samebits as sb
+
+CALLS = {
+    "gemm": lambda x: sb.kernels.gemm(x, x),
+    "gemm, bias and gelu": lambda x: sb.kernels.gemm(x, x, bias=x[0], activation="gelu"),
+    "attention": lambda x: sb.kernels.attention(*[x.view(1, 8, -1, 128)] * 3, causal=True),
+}
+
+
+def seconds(call, x, count=1):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call(x)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+if len(sys.argv) > 1:
+    large, small = (torch.randn(n, n, device="cuda").bfloat16() for n in (4096, 64))
+    first = seconds(CALLS[sys.argv[1]], large)
+    seconds(CALLS[sys.argv[1]], small)
+    print(first, seconds(CALLS[sys.argv[1]], small, 2000))
+else:
+    for name in CALLS:
+        with tempfile.TemporaryDirectory() as cache:
+            line, environment = [sys.executable, __file__, name], os.environ | {"SAMEBITS_CACHE": cache}
+            (cold, _), (warm, later) = (
+                map(float, subprocess.check_output(line, env=environment).split()) for _ in "12"
+            )
+        print(f"{name}: first call {cold:.2f} s, from the cache {warm:.2f} s, later calls {later * 1e6:.0f} us")
