@@ -1,4 +1,4 @@
-"""What the kernels cost on the host: the first call in a new process, with an empty cache and a full one, and later calls.
+"""What the kernels cost on the host: a process's first call, with an empty cache and a full one, and later calls.
 
 python benchmarks/first_call.py
 """
@@ -37,7 +37,10 @@ if len(sys.argv) > 1:
 else:
     for name in CALLS:
         with tempfile.TemporaryDirectory() as cache:
-            line, environment = [sys.executable, __file__, name], os.environ | {"SAMEBITS_CACHE": cache}
+            line, environment = (
+                [sys.executable, __file__, name],
+                os.environ | {"SAMEBITS_CACHE": cache, "CUDA_CACHE_DISABLE": "1"},
+            )
             (cold, _), (warm, later) = (
                 map(float, subprocess.check_output(line, env=environment).split()) for _ in "12"
             )

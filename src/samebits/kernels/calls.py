@@ -85,7 +85,8 @@ def gemm(a: Any, b: Any, bias: Any, activation: object, out_dtype: Any, gpu: Gpu
         a, b = _stacked(a if a.ndim > 1 else a[None], batch), _stacked(b, batch)
     elif a.ndim != 2:
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    products.gemm(a, b, result.reshape(*a.shape[:-1], b.shape[-1]), bias, function, gpu=gpu)
+    flat = (*a.shape[:-1], b.shape[-1])
+    products.gemm(a, b, result if flat == shape else result.reshape(flat), bias, function, gpu=gpu)
     return result
 
 

@@ -67,8 +67,12 @@ class Function:
         return made
 
     def start(self, blocks: int, stream: int, arguments: Arguments) -> None:
-        with _current(self._device):
-            call("cuLaunchKernelEx", self._configuration(blocks, stream), self._handle, arguments.address, 0)
+        launch = "cuLaunchKernelEx", self._configuration(blocks, stream), self._handle, arguments.address, 0
+        if int(call("cuCtxGetCurrent")) == int(self._device.context):
+            call(*launch)
+        else:
+            with _current(self._device):
+                call(*launch)
 
 
 def tensor_map(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ _OPTIONS = (*PLAIN_OPTIONS, "--fmad=false", "--device-as-default-execution-space
 
 
 def bindings(name: str) -> Any:
-    return optional(f"cuda.bindings.{name}", "cuda")
+    return sys.modules.get(f"cuda.bindings.{name}") or optional(f"cuda.bindings.{name}", "cuda")
 
 
 def cache_folder() -> Path:

@@ -25,11 +25,11 @@ class Memory(NamedTuple):
     def of(x: Any) -> "Memory":
         return Memory(tuple(x.shape), byte_strides(x), x.itemsize)
 
-    def reach(self, address: int) -> range:
-        """The bytes from its lowest element to its highest."""
+    def reach(self) -> range:
+        """The bytes from its lowest element to its highest, counted from its first."""
         steps = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         low, high = sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
-        return range(address + low, address + high + self.word) if all(self.shape) else range(0)
+        return range(low, high + self.word) if all(self.shape) else range(0)
 
     def overlaps_itself(self) -> bool:
         """True unless each axis steps over all the finer ones."""
@@ -87,14 +87,20 @@ def restaged(program: Program) -> dict[int, ArrayType]:
     return {number: type for number, type in wanted.items() if type != program.arrays[number]}
 
 
-def check_outputs(program: Program, memories: Sequence[Memory], addresses: Sequence[int]) -> None:
-    reaches = list(map(Memory.reach, memories, addresses))
-    for output, other in itertools.product(program.outputs, range(len(memories))):
-        mine, theirs = reaches[output], reaches[other]
-        if (
-            memories[output].overlaps_itself()
-            if output == other
-            else max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
-        ):
-            whose = "itself" if output == other else program.arrays[other].name
-            raise BadValue(f"{program.arrays[output].name} is written, so its memory must not overlap {whose}")
+class Outputs:
+    """Checks that what a program writes overlaps nothing else that it is given, wherever these arrays lie."""
+
+    def __init__(self, program: Program, arrays: Sequence[Any]) -> None:
+        self._names, self._clashes = [each.name for each in program.arrays], []
+        memories = list(map(Memory.of, arrays))
+        for output, other in itertools.product(program.outputs, range(len(arrays))):
+            mine, theirs = memories[output].reach(), memories[other].reach()
+            if output == other and memories[output].overlaps_itself():
+                raise BadValue(f"{self._names[output]} is written, so its memory must not overlap itself")
+            if output != other and mine and theirs:
+                self._clashes.append((output, other, range(theirs.start - mine.stop + 1, theirs.stop - mine.start)))
+
+    def check(self, addresses: Sequence[int]) -> None:
+        for output, other, distances in self._clashes:
+            if addresses[output] - addresses[other] in distances:
+                raise BadValue(f"{self._names[output]} is written, so its memory must not overlap {self._names[other]}")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits.errors import BadType, BadValue, Unavailable, listed
-from samebits.formats.arrays import is_tensor, to_numpy
+from samebits.formats.arrays import to_numpy
 from samebits.runtime import cuda
 from samebits.tile import tuner
-from samebits.tile.arrays import Memory, address_of, check_outputs, restaged, type_of
+from samebits.tile.arrays import Outputs, address_of, restaged, type_of
 from samebits.tile.choosing import candidates
 from samebits.tile.constants import fingerprint
 from samebits.tile.cuda.launch import Launch, laid_out, target_of
@@ -39,8 +39,7 @@ class _Constants:
 class _Ready(NamedTuple):
     """All that a call on CUDA tensors needs, for one set of shapes and strides."""
 
-    program: Program
-    memories: list[Memory]
+    outputs: Outputs
     copies: dict[int, ArrayType]
     launch: Launch
     tuned: bool
@@ -60,6 +59,7 @@ class Kernel:
                 raise Misuse.at(
                     self._line, f"a kernel's parameters are plain names, other than {listed(_OPTIONS, 'and')}"
                 )
+        self._names = list(self._signature.parameters)
         self._program = functools.lru_cache(maxsize=256)(self._traced)
         self._ready: dict[Hashable, _Ready] = {}
         self._hidden: Callable[..., None] | None = None  # `_run`, where torch.compile does not look
@@ -96,21 +96,23 @@ class Kernel:
             raise BadType(f"schedule must be a tile.Schedule, not {type(schedule).__name__}")
         arrays, constants = self._bound(args, kwargs)
         tensors = list(arrays.values())
-        places = {x.device if is_tensor(x) and not x.is_cpu else None for x in tensors}
-        if len(places) > 1:
-            where = (f"{name} on {x.device if is_tensor(x) else 'cpu'}" for name, x in arrays.items())
-            raise BadValue(f"the arrays must be on one device, not {listed(where, 'and')}")
-        if not any(places):
+        if all(isinstance(x, np.ndarray) or x.is_cpu for x in tensors):
             return self._interpret(arrays, constants, gpu, instruction)
-        facts = tuple((name, x.dtype, x.shape, x.stride(), x.data_ptr() % 16) for name, x in arrays.items())
-        key = *places, facts, constants, fingerprint(gpu, "gpu"), schedule, fingerprint(instruction, "instruction")
-        ready = self._ready.get(key)
+        try:
+            addresses = [x.data_ptr() for x in tensors]
+            facts = [
+                (x.device, x.dtype, x.shape, x.stride(), at % 16) for x, at in zip(tensors, addresses, strict=True)
+            ]
+            key: Any = (*arrays, *facts, constants.key, gpu, schedule, instruction)
+            ready = self._ready.get(key)
+        except (AttributeError, RuntimeError, TypeError):
+            key, ready = None, None  # preparing says what is wrong
         if not ready or (tuner.tries.get() and not ready.tuned):
             if len(self._ready) >= _MAX_LAUNCHES:
                 self._ready.clear()
             ready = self._ready[key] = self._prepared(arrays, constants, gpu, schedule, instruction)
-        check_outputs(ready.program, ready.memories, [x.data_ptr() for x in tensors])
-        return ready.launch(laid_out(tensors, ready.copies))
+        ready.outputs.check(addresses)
+        return ready.launch(laid_out(tensors, ready.copies) if ready.copies else tensors)
 
     def source(
         self,
@@ -139,10 +141,14 @@ class Kernel:
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], _Constants]:
         try:
-            given = self._signature.bind(*args, **kwargs).arguments
+            plain = not kwargs and len(args) == len(self._names) == self._function.__code__.co_argcount
+            given = (
+                dict(zip(self._names, args, strict=True)) if plain else self._signature.bind(*args, **kwargs).arguments
+            )
         except TypeError as error:
             raise BadType(f"{self._function.__name__}: {error}") from None
-        arrays = {name: x for name, x in given.items() if isinstance(x, np.ndarray) or is_tensor(x)}
+        kinds = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+        arrays = {name: x for name, x in given.items() if isinstance(x, kinds)}
         values = {name: x for name, x in given.items() if name not in arrays}
         key = fingerprint(self._function, ""), *((name, fingerprint(x, name)) for name, x in values.items())
         return arrays, _Constants(key, values)
@@ -171,7 +177,7 @@ class Kernel:
             raise BadValue("these arrays are on the host, so say whose bits to give, as in gpu='h100'")
         host = [to_numpy(x, name) for name, x in arrays.items()]
         program, _ = self._for_gpu(dict(zip(arrays, host, strict=True)), constants)
-        check_outputs(program, list(map(Memory.of, host)), list(map(address_of, host)))
+        Outputs(program, host).check(list(map(address_of, host)))
         for number, (name, given) in enumerate(arrays.items()):
             shared = not host[number].size or address_of(host[number]) == address_of(given)
             if number in program.outputs and not (shared and host[number].flags.writeable):
@@ -187,6 +193,10 @@ class Kernel:
         instruction: str | None,
     ) -> _Ready:
         torch, given = sys.modules["torch"], list(arrays.values())
+        if len(set(places := [str(x.device) for x in given])) > 1:
+            raise BadValue(
+                f"the arrays must be on one device, not {listed(map('{} on {}'.format, arrays, places), 'and')}"
+            )
         if not given[0].is_cuda or torch.version.hip:
             raise Unavailable(
                 f"kernels run on NVIDIA GPUs, or on the host with gpu=, and not on this {given[0].device}"
@@ -197,14 +207,14 @@ class Kernel:
         if gpu is not None and not (named and device.architecture in catalog.architecture(gpu).aliases):
             raise BadValue(f"these tensors are on {device.name}; for the bits of another, move them to the CPU")
         program, copies = self._for_gpu(arrays, constants)
-        memories, tensors = list(map(Memory.of, given)), laid_out(given, copies)
-        check_outputs(program, memories, list(map(address_of, given)))
+        outputs, tensors = Outputs(program, given), laid_out(given, copies)
+        outputs.check(list(map(address_of, given)))
         choice = tuner.Choice(device, target, program, [x.shape for x in tensors])
         schedule = schedule or choice.read()
         if not schedule and tuner.tries.get() and not torch.cuda.is_current_stream_capturing():
             choice.write(schedule := tuner.fastest(device, target, program, tensors, tuner.tries.get()))
         launch = Launch(device, target, program, _fitting(program, target, arrays, schedule), tensors)
-        return _Ready(program, memories, copies, launch, schedule is not None)
+        return _Ready(outputs, copies, launch, schedule is not None)
 
 
 def _fitting(program: Program, target: Target, arrays: Mapping[str, Any], schedule: Schedule | None) -> Schedule:

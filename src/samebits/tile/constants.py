@@ -16,7 +16,9 @@ _PLAIN = (bool, int, float, str, type(None), np.generic)
 def fingerprint(value: object, name: str) -> Hashable:
     """A function counts as its code with the values that it can see, so a lambda that is made anew is not traced again,
     and one whose surroundings have changed is. Other objects count by their own equality."""
-    if not isinstance(value, Hashable | list | dict):
+    if value is None or type(value) in (str, int):
+        return value
+    if type(value).__hash__ is None and not isinstance(value, list | dict):
         raise BadType(f"{name} must be an array, a tensor or a constant that can be hashed, not {type(value).__name__}")
     return _marks(value, set())
 
@@ -26,7 +28,7 @@ def _marks(value: object, seen: set[int]) -> Hashable:
         return type(value).__name__, repr(value)
     if isinstance(value, types.FunctionType):
         if id(value) in seen or (str(value.__module__).startswith("samebits.") and not value.__closure__):
-            return value.__code__
+            return id(value.__code__)
         named = (value.__globals__.get(each) for each in _names(value.__code__))
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *map(_held, value.__closure__ or ()), *named]
     elif isinstance(value, functools.partial):

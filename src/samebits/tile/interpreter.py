@@ -148,7 +148,8 @@ class _Run:
     def _store(self, op: Op, x: Array) -> None:
         format = _format(op)
         shape, own, theirs = self._overlap(op.detail)
-        words = np.where(x != x, format.sign_bit - 1, round_to(x, format).view(format.word)).reshape(shape)
+        words = np.where(x != x, format.sign_bit - 1, round_to(x, format).view(format.word))
+        words = np.broadcast_to(words, self._shape(op)).reshape(shape)
         self.arrays[op.detail.array].view(format.word)[theirs] = words[own]
 
     def _cast(self, op: Op, x: Array) -> Array:

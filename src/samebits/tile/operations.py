@@ -98,10 +98,10 @@ def stage(source: GlobalTile) -> SharedTile:
 
 
 def store(destination: GlobalTile, value: Tile) -> None:
-    """From registers into an array of the same type. Every NaN is written with all bits set but the sign."""
+    """From registers into an array of the same type, with broadcasting. A NaN has all bits set but the sign."""
     window, trace = _window(destination, writing=True), current()
     shape = _register_shape(destination.shape)
-    if not isinstance(value, Tile) or value.shape != shape:
+    if not isinstance(value, Tile) or any(x not in (1, y) for x, y in zip(value.shape, shape, strict=True)):
         raise misuse(f"this stores a register tile of {shown(shape)}, not {value!r:.60}")
     if value.dtype != register_format(destination.dtype):
         raise misuse(f"the array is {destination.dtype} and the tile {value.dtype}; round it with .to(array.dtype)")

@@ -87,7 +87,7 @@ def fastest(device: cuda.Device, target: Target, program: Program, tensors: Sequ
 def timed(launches: Sequence[Callable[[Sequence[Any]], None]], tensors: Sequence[Any], rounds: int = 7) -> Any:
     """Each one's seconds, on copies of the tensors that take turns. Clocks drift, so each round is first scaled to the
     others."""
-    rng, size = np.random.default_rng(0), sum(len(Memory.of(x).reach(0)) for x in tensors)
+    rng, size = np.random.default_rng(0), sum(len(Memory.of(x).reach()) for x in tensors)
     count = timing.copies_past_cache(size)
     sets = [tensors] if size > 1 << 28 else [list(map(_copy, tensors)) for _ in range(count)]
     once = timing.interleaved([lambda: launches[0](sets[0])], 1, rng).item()
@@ -103,6 +103,6 @@ def _copy(x: Any) -> Any:
         return x
     torch, start = sys.modules["torch"], x.storage_offset() * x.itemsize
     storage = x.untyped_storage()
-    length = min(-(-len(Memory.of(x).reach(0)) // 16) * 16, storage.nbytes() - start)
+    length = min(-(-len(Memory.of(x).reach()) // 16) * 16, storage.nbytes() - start)
     copy = x.new_empty(0, dtype=torch.uint8).set_(storage, start, (length,)).clone()
     return copy.view(x.dtype).as_strided(x.shape, x.stride())

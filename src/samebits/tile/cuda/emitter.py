@@ -20,7 +20,7 @@ from samebits.tile.placement import Panels
 from samebits.tile.program import INDEX_OPERATORS, Expression, Line, Op, Program, Range, Window, leaves, operand_shape
 from samebits.tile.schedule import Schedule, Unfit
 
-_SPARE_REGISTERS = 32  # for addresses, counters and elements on their way
+_SPARE_REGISTERS = 26  # for addresses, counters and elements on their way
 PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "e4m3": "e4m3", "e5m2": "e5m2"}
 
 

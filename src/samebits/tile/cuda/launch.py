@@ -21,6 +21,12 @@ def target_of(device: cuda.Device, instruction: str | None) -> Target:
     return Target.of(device.architecture, instruction, device.shared_limit, device.multiprocessors)
 
 
+def _stream(index: int) -> int:
+    torch = sys.modules["torch"]
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # as Triton and Inductor ask
+    return int(quick(index) if quick else torch.cuda.current_stream(index).cuda_stream)
+
+
 def laid_out(tensors: Sequence[Any], copies: Mapping[int, ArrayType]) -> list[Any]:
     """The tensors, with some replaced by copies whose lines are padded with zeros until they are aligned."""
     result, torch = list(tensors), sys.modules["torch"]
@@ -65,7 +71,7 @@ class Launch:
 
     def __call__(self, tensors: Sequence[Any]) -> None:
         if self._blocks:
-            stream = sys.modules["torch"].cuda.current_stream(self._device.index).cuda_stream
+            stream = _stream(self._device.index)
             addresses = [x.data_ptr() or x.untyped_storage().data_ptr() for x in tensors]  # an empty view gives 0
             self._function.start(self._blocks, stream, self._arguments(*addresses))
 

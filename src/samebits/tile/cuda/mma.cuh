@@ -5,14 +5,18 @@
 // The place is the tile's corner. An aligned array's lines are whole pieces of 16 bytes.
 template <int THREADS, class S, class Format, int N, int UNIT>
 INLINE void fetch(S tile, const Array<Format, N, UNIT>& array, Place<N> corner) {
-  constexpr int PIECES = S::LENGTH / 16, ACROSS = 2 * N - 3 - UNIT;
-  UNROLLED for (int first = 0; first < S::LINES * PIECES; first += THREADS) {
-    const unsigned piece = first + threadIdx.x, line = piece / PIECES, byte = piece % PIECES * 16;
+  constexpr int PIECES = S::WIDTH / 16, AT_ONCE = THREADS / PIECES, ACROSS = 2 * N - 3 - UNIT, WORD = sizeof(*array.data);
+  unsigned thread;  // read afresh, or the compiler keeps every piece's address in registers through the loop
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  const unsigned line = thread / PIECES, byte = thread % PIECES * 16;
+  corner.at[ACROSS] += line, corner.at[UNIT] += byte / WORD;
+  const auto* start = array.address(corner);
+  UNROLLED for (int down = 0; down < S::LINES; down += AT_ONCE) UNROLLED for (int along = 0; along < S::LENGTH; along += S::WIDTH) {
     Place<N> place = corner;
-    place.at[ACROSS] += line, place.at[UNIT] += byte / sizeof(typename Format::Word);
-    const bool inside = array.has(place);
-    if (first + THREADS <= S::LINES * PIECES || line < S::LINES)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.swizzled(line, byte)), "l"(inside ? array.address(place) : array.data), "r"(inside ? 16 : 0) : "memory");
+    place.at[ACROSS] += down, place.at[UNIT] += along / WORD;
+    if (down + AT_ONCE <= S::LINES || down + line < S::LINES)  // with a size of 0, the address is not read
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.swizzled(line + down, byte) + along * S::LINES),
+                   "l"(start + down * array.stride[ACROSS] + along / WORD), "r"(array.has(place) ? 16 : 0) : "memory");
   }
 }
 
@@ -25,17 +29,17 @@ INLINE void receive() {
   __syncthreads();
 }
 
-// 16 rows of a or columns of b, and a step of 32 bytes along K: the low and high eights of its first half, then its second.
-template <bool ALONG_K, class S>
+// 16 rows of a or columns of b, and a step of 32 bytes along K, as four quarters. a's go down first, and b's along K.
+template <bool K_FIRST = false, bool ALONG_K, class S>
 INLINE uint4 piece(Operand<ALONG_K, S> x, int offset, int step) {
   uint4 found;
-  const int first = x.first + offset;
+  const int low = lane() / 8 % 2, high = lane() / 16, half = K_FIRST ? low : high, first = x.first + 8 * (K_FIRST ? high : low);
   if constexpr (ALONG_K)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(found.x), "=r"(found.y), "=r"(found.z), "=r"(found.w)
-                 : "r"(x.tile.swizzled(first + lane() % 16, 32 * step + lane() / 16 * 16)) : "memory");
+                 : "r"(x.tile.swizzled(first + lane() % 8, 32 * step + 16 * half) + offset * S::WIDTH) : "memory");
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(found.x), "=r"(found.y), "=r"(found.z), "=r"(found.w)
-                 : "r"(x.tile.swizzled(16 * step + lane() / 16 * 8 + lane() % 8, 2 * (first + (lane() & 8)))) : "memory");
+                 : "r"(x.tile.swizzled(8 * half + lane() % 8, 2 * (first + offset)) + 16 * step * S::WIDTH) : "memory");
   return found;
 }
 
@@ -52,10 +56,10 @@ INLINE void multiply(Tile<float, R, C>& d, const A& a, B b) {
     uint4 left[R / 2];
     UNROLLED for (int r = 0; r < R; r += 2) left[r / 2] = piece(a, r * 8 * WARPS_DOWN, step);
     UNROLLED for (int c = 0; c < C; c += 4) {
-      const uint4 right = piece(b, 4 * c, step);
+      const uint4 right = piece<true>(b, 4 * c, step);
       UNROLLED for (int r = 0; r < R; r += 2) {
-        Instruction::issue(d.at[r] + c, d.at[r + 1] + c, left[r / 2], right.x, right.z);
-        Instruction::issue(d.at[r] + c + 2, d.at[r + 1] + c + 2, left[r / 2], right.y, right.w);
+        Instruction::issue(d.at[r] + c, d.at[r + 1] + c, left[r / 2], right.x, right.y);
+        Instruction::issue(d.at[r] + c + 2, d.at[r + 1] + c + 2, left[r / 2], right.z, right.w);
       }
     }
   }
