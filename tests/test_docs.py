@@ -28,7 +28,8 @@ def test_python_examples(text):
 
 @pytest.mark.parametrize("text", blocks("console"))
 def test_command_examples(text, tmp_path, monkeypatch, capsys):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "benchmarks"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
     for example in text.split("$ samebits ")[1:]:
         line, _, expected = example.partition("\n")

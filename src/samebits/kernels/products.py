@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from samebits import tile
+from samebits.errors import BadValue
 from samebits.tile import Global, Tile
 
 PROMOTION = 128
@@ -25,4 +26,6 @@ def gemm(
         total = total + tile.load(bias[columns])
     if activation is not None:
         total = activation(total)
+        if not isinstance(total, Tile):
+            raise BadValue(f"the activation must give a tile, not {total!r:.40}")
     tile.store(out[*batch, rows, columns], total.to(out.dtype))

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ PLAIN_OPTIONS = ("--std=c++17",)
 _OPTIONS = (*PLAIN_OPTIONS, "--fmad=false", "--device-as-default-execution-space")
 
 
+@functools.cache
 def bindings(name: str) -> Any:
-    return sys.modules.get(f"cuda.bindings.{name}") or optional(f"cuda.bindings.{name}", "cuda")
+    return optional(f"cuda.bindings.{name}", "cuda")
 
 
 def cache_folder() -> Path:

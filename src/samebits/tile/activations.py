@@ -15,7 +15,7 @@ def relu(x: Tile) -> Tile:
 
 
 def gelu(x: Tile) -> Tile:
-    """PyTorch's default, x * P(normal < x), within 2e-7 * |x| and one rounding. It takes one exp2 and no division."""
+    """PyTorch's default, x * P(normal < x), within 3e-7 * |x|. It takes one exp2 and no division."""
     size = minimum(abs(x), 12.0)
     power = fma(size, _TAIL[0], _TAIL[1])
     for coefficient in _TAIL[2:]:

@@ -34,6 +34,7 @@ class Estimate:
         self._products, self._stages = program.of_kind("mma"), program.of_kind("stage")
         self._weights = {op: self._weight(op, shapes[op.detail.array]) for op in self._stages}
         self._promoted = {op for op in self._products if len(op.inputs) == 2 and program.users[op][0].kind == "add"}
+        self._busy = {op.loop for op in program.ops if op.loop and op.kind not in ("stage", "mma", "end")}
 
     def _weight(self, stage: Op, shape: Sequence[int]) -> float:
         """What lies along the rows is mostly found in L2. Lines that straddle its 128 bytes cost twice."""
@@ -70,4 +71,4 @@ class Estimate:
             return cycles + 2 * math.sqrt(rows * columns * schedule.warps) * depth / _OPERAND_RATE
         if op in self._promoted:  # while one group adds, only the others multiply
             return cycles * max(1, (_RESTART + 3 * columns) / (columns * schedule.warps / 2))
-        return cycles
+        return cycles * (1 + 6 / schedule.warps * (op.loop in self._busy))  # more groups hide more of its other work

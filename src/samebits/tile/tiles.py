@@ -1,7 +1,7 @@
 """The types of a program: arrays, and tiles in global memory, shared memory and registers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -51,7 +51,15 @@ class Global(Traced):
         raise misuse("write with tile.store(array[...], tile)")
 
 
-class GlobalTile(Traced):
+class _InMemory(Traced):
+    def _no_arithmetic(self, *_: object) -> NoReturn:
+        raise misuse(f"{self!r} has no arithmetic; tile.load brings it into registers, and tile.mma multiplies")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = _no_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _no_arithmetic
+
+
+class GlobalTile(_InMemory):
     """Part of an array. Past the array's edges it reads as zeros, and stores are dropped."""
 
     def __init__(self, array: Global, window: Window) -> None:
@@ -62,7 +70,7 @@ class GlobalTile(Traced):
         return f"<a global {shown(self.shape)} tile of {self.dtype}>"
 
 
-class SharedTile(Value):
+class SharedTile(Value, _InMemory):
     """An operand of `mma` in shared memory, laid out as its array is."""
 
     def __init__(self, op: Op, layout: Layout, transposed: bool = False) -> None:

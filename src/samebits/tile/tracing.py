@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samebits.formats.format import FP32
 from samebits.tile.program import (
@@ -52,6 +52,10 @@ def misuse(message: str) -> Misuse:
     return Misuse.at(_line(_caller()), message)
 
 
+class _Lacking(Misuse, AttributeError):
+    pass
+
+
 class Traced:
     """What a program holds in place of values that only a run has."""
 
@@ -65,6 +69,13 @@ class Traced:
 
     def __array__(self, *_: object, **__: object) -> Any:
         raise misuse("NumPy cannot take a tile; use the tile module's functions")
+
+    if not TYPE_CHECKING:  # or type checkers would allow any name
+
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
+            raise _Lacking(str(misuse(f"{self!r} has no {name!r}")))
 
 
 class Value(Traced):

@@ -5,46 +5,52 @@
 // The place is the tile's corner. An aligned array's lines are whole pieces of 16 bytes.
 template <int THREADS, class S, class Format, int N, int UNIT>
 INLINE void fetch(S tile, const Array<Format, N, UNIT>& array, Place<N> corner) {
-  constexpr int PIECES = S::WIDTH / 16, AT_ONCE = THREADS / PIECES, ACROSS = 2 * N - 3 - UNIT, WORD = sizeof(*array.data);
+  constexpr int PIECES = S::WIDTH / 16, AT_ONCE = THREADS / PIECES, ACROSS = 2 * N - 3 - UNIT,
+                WORD = sizeof(*array.data);
   unsigned thread;  // read afresh, or the compiler keeps every piece's address in registers through the loop
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   const unsigned line = thread / PIECES, byte = thread % PIECES * 16;
   corner.at[ACROSS] += line, corner.at[UNIT] += byte / WORD;
   const auto* start = array.address(corner);
-  UNROLLED for (int down = 0; down < S::LINES; down += AT_ONCE) UNROLLED for (int along = 0; along < S::LENGTH; along += S::WIDTH) {
+  UNROLLED for (int down = 0; down < S::LINES; down += AT_ONCE)
+      UNROLLED for (int along = 0; along < S::LENGTH; along += S::WIDTH) {
     Place<N> place = corner;
     place.at[ACROSS] += down, place.at[UNIT] += along / WORD;
     if (down + AT_ONCE <= S::LINES || down + line < S::LINES)  // with a size of 0, the address is not read
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.swizzled(line + down, byte) + along * S::LINES),
-                   "l"(start + down * array.stride[ACROSS] + along / WORD), "r"(array.has(place) ? 16 : 0) : "memory");
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.swizzled(line + down, byte) + along * S::LINES),
+          "l"(start + down * array.stride[ACROSS] + along / WORD), "r"(array.has(place) ? 16 : 0)
+          : "memory");
   }
 }
 
 INLINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // All but the last LEFT commits have arrived, and every warp is done with what it read before.
-template <int LEFT>
-INLINE void receive() {
+template <int LEFT> INLINE void receive() {
   asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
   __syncthreads();
 }
 
 // 16 rows of a or columns of b, and a step of 32 bytes along K, as four quarters. a's go down first, and b's along K.
-template <bool K_FIRST = false, bool ALONG_K, class S>
-INLINE uint4 piece(Operand<ALONG_K, S> x, int offset, int step) {
+template <bool K_FIRST = false, bool ALONG_K, class S> INLINE uint4 piece(Operand<ALONG_K, S> x, int offset, int step) {
   uint4 found;
-  const int low = lane() / 8 % 2, high = lane() / 16, half = K_FIRST ? low : high, first = x.first + 8 * (K_FIRST ? high : low);
+  const int low = lane() / 8 % 2, high = lane() / 16, half = K_FIRST ? low : high,
+            first = x.first + 8 * (K_FIRST ? high : low);
   if constexpr (ALONG_K)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(found.x), "=r"(found.y), "=r"(found.z), "=r"(found.w)
-                 : "r"(x.tile.swizzled(first + lane() % 8, 32 * step + 16 * half) + offset * S::WIDTH) : "memory");
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(found.x), "=r"(found.y), "=r"(found.z), "=r"(found.w)
+                 : "r"(x.tile.swizzled(first + lane() % 8, 32 * step + 16 * half) + offset * S::WIDTH)
+                 : "memory");
   else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(found.x), "=r"(found.y), "=r"(found.z), "=r"(found.w)
-                 : "r"(x.tile.swizzled(8 * half + lane() % 8, 2 * (first + offset)) + 16 * step * S::WIDTH) : "memory");
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(found.x), "=r"(found.y), "=r"(found.z), "=r"(found.w)
+                 : "r"(x.tile.swizzled(8 * half + lane() % 8, 2 * (first + offset)) + 16 * step * S::WIDTH)
+                 : "memory");
   return found;
 }
 
-template <class Format, int R, int C>
-INLINE uint4 piece(const Packed<Format, R, C>& x, int offset, int step) {
+template <class Format, int R, int C> INLINE uint4 piece(const Packed<Format, R, C>& x, int offset, int step) {
   const int r = offset / (8 * WARPS_DOWN);
   return {x.at[r][2 * step], x.at[r + 1][2 * step], x.at[r][2 * step + 1], x.at[r + 1][2 * step + 1]};
 }

@@ -70,21 +70,16 @@ struct e4m3 {
 };
 using e5m2 = e4m3;
 
-template <class Format>
-INLINE float rounded(float x) {
-  return Format::value(Format::word(x));
-}
+template <class Format> INLINE float rounded(float x) { return Format::value(Format::word(x)); }
 
 // Global memory
 
-template <int N>
-struct Place {
+template <int N> struct Place {
   int at[N];
 };
 
 // The axis UNIT, if there is one, has a stride of 1.
-template <class Format, int N, int UNIT>
-struct Array {
+template <class Format, int N, int UNIT> struct Array {
   typename Format::Word* data;
   long long stride[N];
   int size[N];
@@ -113,7 +108,9 @@ struct Grid {
   bool second = false;
 
   INLINE Grid(int batches, int rows, int columns)
-      : count(batches), down((rows - 1u) / (ROWS * CLUSTER_DOWN) + 1), across((columns - 1u) / (COLUMNS * CLUSTER_ACROSS) + 1) {}
+      : count(batches),
+        down((rows - 1u) / (ROWS * CLUSTER_DOWN) + 1),
+        across((columns - 1u) / (COLUMNS * CLUSTER_ACROSS) + 1) {}
 
   INLINE bool next() {
     const unsigned height = FOLDED ? (down + 1) / 2 : down, place = item % (height * across);
@@ -139,47 +136,41 @@ INLINE int lane() { return threadIdx.x % 32; }
 INLINE int row_of(int r) { return r / 2 * 16 * WARPS_DOWN + r % 2 * 8 + lane() / 4; }
 INLINE int column_of(int c) { return c / 2 * 8 + c % 2 + lane() % 4 * 2; }
 
-template <class T, int R, int C>
-struct Tile {
+template <class T, int R, int C> struct Tile {
   T at[R][C];
 
   INLINE Tile() {}
-  template <class F>
-  INLINE Tile(F value) {
+  template <class F> INLINE Tile(F value) {
     UNROLLED for (int c = 0; c < C; c++) UNROLLED for (int r = 0; r < R; r++) at[r][c] = value(r, c);
   }
   INLINE T operator()(int r, int c) const { return at[R > 1 ? r : 0][C > 1 ? c : 0]; }
 };
 
 // 16-bit values in pairs, as the matrix unit takes them.
-template <class Format, int R, int C>
-struct Packed {
+template <class Format, int R, int C> struct Packed {
   unsigned at[R][C / 2];
 
-  template <class F>
-  INLINE Packed(F value) {
-    UNROLLED for (int c = 0; c < C; c += 2) UNROLLED for (int r = 0; r < R; r++)
-      at[r][c / 2] = Format::pair(value(r, c), value(r, c + 1));
+  template <class F> INLINE Packed(F value) {
+    UNROLLED for (int c = 0; c < C; c += 2) UNROLLED for (int r = 0; r < R; r++) at[r][c / 2] =
+        Format::pair(value(r, c), value(r, c + 1));
   }
   INLINE float operator()(int r, int c) const { return Format::value(at[r][c / 2] >> c % 2 * 16); }
 };
 
-template <int R, int C, class Join, class F>
-INLINE Tile<float, R, 1> reduced(Join join, F value) {
+template <int R, int C, class Join, class F> INLINE Tile<float, R, 1> reduced(Join join, F value) {
   Tile<float, R, 1> total(value);
-  UNROLLED for (int c = 1; c < C; c++) UNROLLED for (int r = 0; r < R; r++) total.at[r][0] = join(total(r, 0), value(r, c));
-  UNROLLED for (int apart = 1; apart < 4; apart *= 2) UNROLLED for (int r = 0; r < R; r++)
-    total.at[r][0] = join(total(r, 0), __shfl_xor_sync(~0u, total(r, 0), apart));
+  UNROLLED for (int c = 1; c < C; c++) UNROLLED for (int r = 0; r < R; r++) total.at[r][0] =
+      join(total(r, 0), value(r, c));
+  UNROLLED for (int apart = 1; apart < 4; apart *= 2) UNROLLED for (int r = 0; r < R; r++) total.at[r][0] =
+      join(total(r, 0), __shfl_xor_sync(~0u, total(r, 0), apart));
   return total;
 }
 
-template <int R, int C, class F>
-INLINE Tile<float, R, 1> sum(F value) {
+template <int R, int C, class F> INLINE Tile<float, R, 1> sum(F value) {
   return reduced<R, C>([](float x, float y) { return x + y; }, value);
 }
 
-template <int R, int C, class F>
-INLINE Tile<float, R, 1> amax(F value) {
+template <int R, int C, class F> INLINE Tile<float, R, 1> amax(F value) {
   return reduced<R, C>([](float x, float y) { return maximum(x, y); }, value);
 }
 
@@ -201,25 +192,22 @@ INLINE void store(const Array<Format, N, UNIT>& array, Where place, F value) {
 extern __shared__ __align__(1024) char shared_memory[];
 INLINE unsigned shared_address(int offset) { return unsigned(__cvta_generic_to_shared(shared_memory)) + offset; }
 
-template <int LINES_, int LENGTH_, int WIDTH_>
-struct Shared {
+template <int LINES_, int LENGTH_, int WIDTH_> struct Shared {
   static constexpr int LINES = LINES_, LENGTH = LENGTH_, WIDTH = WIDTH_;
   unsigned address;
 
-  static INLINE unsigned plain(unsigned line, unsigned byte) { return (byte / WIDTH * LINES + line) * WIDTH + byte % WIDTH; }
+  static INLINE unsigned plain(unsigned line, unsigned byte) {
+    return (byte / WIDTH * LINES + line) * WIDTH + byte % WIDTH;
+  }
   INLINE unsigned swizzled(unsigned line, unsigned byte) const {
     return address + plain(line, byte ^ (line * WIDTH >> 3 & (WIDTH - 16)));
   }
 };
 
 // A shared tile as `multiply` reads it: from a row of a or a column of b on, with K along its lines or across them.
-template <bool ALONG_K, class S>
-struct Operand {
+template <bool ALONG_K, class S> struct Operand {
   S tile;
   int first;
 };
 
-template <bool ALONG_K, class S>
-INLINE Operand<ALONG_K, S> operand(S tile, int first) {
-  return {tile, first};
-}
+template <bool ALONG_K, class S> INLINE Operand<ALONG_K, S> operand(S tile, int first) { return {tile, first}; }

@@ -1,0 +1,199 @@
+"""The harness with the CPU standing in for a GPU, and results from an H100."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import cli
+from samebits.bench import harness, suites
+from samebits.bench.results import Benchmark, Estimate
+from samebits.errors import BadFile
+from tests.helpers import seeded
+
+SAMPLE = Path(__file__).parent / "version1.json"
+
+
+class Host:
+    """Runs each job as it is asked to, and gives the n-th n seconds."""
+
+    gpu, device = "h100", "cpu"
+
+    def __init__(self):
+        self.torch = pytest.importorskip("torch")
+
+    def copies(self, size):
+        return 3
+
+    def graphed(self, job):
+        return job
+
+    def interleaved(self, jobs, rounds, rng, meanwhile=None):
+        for job in jobs:
+            job()
+        return np.tile(np.arange(1.0, len(jobs) + 1), (rounds, 1))
+
+    def kernels(self, jobs):
+        return [("a kernel",)] * len(jobs)
+
+    def provenance(self):
+        return {"device": "a host"}
+
+
+def measured(suite, shape, function, which=0):
+    problem = suites.problems(suite, [shape])[which]
+    return harness.measure(Host(), suite, problem, function=function, rounds=3, seed=1)
+
+
+def test_a_known_plan_passes_by_bits_and_another_by_the_bound():
+    found = measured("layers", (70, 40, 512), lambda a, b: sb.matmul(a, b, gpu="h100"))
+    assert [(x.contender, x.check) for x in found.timings[:2]] == [("yours", "bits"), ("samebits", "bits")]
+    assert (found.ratio(found.timings[1]).median, found.timings[0].seconds) == (pytest.approx(2, 1e-4), (0.33333,) * 3)
+    assert (
+        measured("gemm", (300, 300, 512), lambda a, b: (a.double() @ b.double()).to(a.dtype), 2).timings[0].check
+        == "bound"
+    )
+
+
+def stale():
+    kept = []
+
+    def function(a, b):
+        kept.append(a @ b) if not kept else None
+        return kept[0]
+
+    return function
+
+
+def memoised():
+    """Right at first, and then it does no work."""
+    kept = {}
+    return lambda a, b: kept[id(a)] if id(a) in kept else kept.setdefault(id(a), a @ b)
+
+
+def last_row_unwritten(a, b):
+    (out := a @ b)[-1] = 0
+    return out
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda a, b: a[:, :-1] @ b[:-1], "outside the rounding bound"),
+        (last_row_unwritten, "outside the rounding bound"),
+        (stale(), "outside the rounding bound"),
+        (memoised(), "outside the rounding bound"),
+        (lambda a, b: (a @ b).float(), "of float32, not"),
+        (lambda a, b: None, "it gave NoneType"),
+        (lambda a: a, "it raised TypeError"),
+    ],
+)
+def test_a_wrong_output_has_no_time(function, words):
+    found = measured("layers", (300, 40, 128), function)
+    yours, ours, _ = found.timings
+    assert (yours.check, yours.seconds, found.rate(yours), found.ratio(ours), ours.check) == (
+        "failed",
+        (),
+        None,
+        None,
+        "bits",
+    )
+    assert words in yours.detail
+
+
+def test_our_own_kernel_must_match_in_every_bit(monkeypatch):
+    monkeypatch.setattr(suites, "gemm", lambda a, b, **_: (a.double() @ b.double()).to(a.dtype))
+    ours = measured("gemm", (300, 300, 512), None, 2).timings[0]
+    assert (ours.check, "differ from the interpreter" in ours.detail) == ("failed", True)
+
+
+def test_the_bounds_for_gelu_and_attention_pass_only_those(torch):
+    functional = torch.nn.functional
+    for function, check in [
+        (functional.gelu, "bound"),
+        (lambda x: functional.gelu(x, approximate="tanh"), "bound"),
+        (functional.silu, "failed"),
+    ]:
+        assert (
+            measured("fused", (64, 64, 256), lambda a, b, bias, f=function: f(a @ b + bias)).timings[0].check == check
+        )
+    for changes, check in [({}, "bound"), ({"is_causal": False}, "failed"), ({"scale": 0.12}, "failed")]:
+
+        def attend(q, k, v, causal, changes=changes):
+            return functional.scaled_dot_product_attention(q, k, v, **{"is_causal": causal} | changes)
+
+        assert [x.check for x in measured("attention", (1, 3, 200, 64), attend, 1).timings[:2]] == [check, "bits"]
+
+
+def test_an_interval_holds_the_true_median_about_95_times_in_100():
+    rng = seeded("bootstrap")
+    estimates = [Estimate.of(rng.lognormal(size=41)) for _ in range(200)]
+    assert 0.9 <= np.mean([each.low <= 1 <= each.high for each in estimates]) < 1
+
+
+def test_the_command_saves_what_it_prints(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(harness, "Machine", Host)
+    path = tmp_path / "result.json"
+    assert (
+        cli.run(["bench", "layers", "--shape", "8x16x32,8x16x64", "--rounds", "3", "--seed", "5", "-o", str(path)]) == 0
+    )
+    printed = capsys.readouterr().out
+    assert "layers: samebits is 2.000x cuBLAS in geometric mean over 2 problems" in printed
+    assert (cli.run(["bench", "--read", str(path)]), capsys.readouterr().out) == (0, printed)
+    assert Benchmark.load(path).seed == 5
+    assert cli.run(["bench", "layers", "--shape", "8x16x32", "--function", "torch:add"]) == 1
+    assert "yours on 8x16x32 bf16 b.T: it raised RuntimeError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("gem", "no suite 'gem'"),
+        ("gemm --shape 4x4", "three or four sizes"),
+        ("attention --shape 4x4x4", "BATCHxHEADSxLENGTHxD"),
+        ("attention --shape 1x1x4x96", "64 or 128"),
+        ("fp8 --dtype bf16", "takes e4m3"),
+        ("--function torch:mm", "need a suite"),
+        ("gemm --function math:pi", "not a function"),
+        ("gemm -o nowhere/x.json", "folder does not exist"),
+        ("--read x.json --tune", "only suites"),
+        ("--read nowhere.json", "No such file"),
+    ],
+)
+def test_bad_command_lines(line, words, capsys):
+    assert cli.run(["bench", *line.split()]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_with_no_gpu_it_says_so(torch, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert (cli.run(["bench"]), "needs an NVIDIA GPU" in capsys.readouterr().err) == (2, True)
+
+
+def test_version_1_opens_whole():
+    result = Benchmark.load(SAMPLE)
+    assert result.document() == json.loads(SAMPLE.read_text())
+    assert (result.provenance["architecture"], result.passed) == ("sm_90", True)
+    assert all(timing.kernels and each.clocks for each in result.measurements for timing in each.timings)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"version": 1', '"version": 2', "upgrade samebits"),
+        ('"benchmark"', '"plan"', "not a result"),
+        ('"seconds": [', '"seconds": [NaN, ', "rounds|no call takes"),
+        ('"seconds": [', '"seconds": [0.0, ', "rounds|no call takes"),
+        ('"check": "bits"', '"check": "fine"', "check"),
+        ('"seed": 0', '"seed": "0"', "seed"),
+        ('"measurements": [', '"measurements": [' + "[" * 10**5, "nested too deeply"),
+        ("{", " " * (1 << 22) + "{", "longer than 4 MiB"),
+    ],
+    ids=range(8),
+)
+def test_a_damaged_result_says_why(tmp_path, old, new, words):
+    (path := tmp_path / "result.json").write_text(SAMPLE.read_text().replace(old, new))
+    with pytest.raises(BadFile, match=words):
+        Benchmark.load(path)
