@@ -28,6 +28,7 @@ class Host:
         return 3
 
     def graphed(self, job):
+        job()
         return job
 
     def interleaved(self, jobs, rounds, rng, meanwhile=None):
@@ -85,6 +86,7 @@ def last_row_unwritten(a, b):
         (last_row_unwritten, "outside the rounding bound"),
         (stale(), "outside the rounding bound"),
         (memoised(), "outside the rounding bound"),
+        (lambda a, b: a.mul_(2) @ b, "outside the rounding bound"),
         (lambda a, b: (a @ b).float(), "of float32, not"),
         (lambda a, b: None, "it gave NoneType"),
         (lambda a: a, "it raised TypeError"),
@@ -101,6 +103,30 @@ def test_a_wrong_output_has_no_time(function, words):
         "bits",
     )
     assert words in yours.detail
+
+
+def test_a_wide_bound_lets_nothing_wrong_through(torch):
+    def short(a, b):
+        return (a[:, 4:].float() @ b[4:].float()).bfloat16()
+
+    def dimmed(q, k, v, causal):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v) * 0.97
+
+    for suite, shape, function in [
+        ("fp8", (32, 32, 8192), lambda a, b: torch.zeros(32, 32, dtype=torch.bfloat16)),
+        ("fp8", (32, 32, 4096), short),
+        ("layers", (32, 32, 14336), short),
+        ("attention", (1, 1, 1024, 64), dimmed),
+    ]:
+        assert "outside the rounding bound" in measured(suite, shape, function).timings[0].detail
+    assert measured("fp8", (32, 32, 8192), lambda a, b: (a.float() @ b.float()).bfloat16()).timings[0].check == "bound"
+
+
+def test_a_function_may_reuse_its_output_or_fail_late(torch):
+    out, calls = torch.empty(32, 32, dtype=torch.bfloat16), iter(range(6))
+    assert measured("layers", (32, 32, 64), lambda a, b: torch.mm(a, b, out=out)).timings[0].check != "failed"
+    yours, ours, _ = measured("layers", (32, 32, 64), lambda a, b: [next(calls), a @ b][1]).timings
+    assert (yours.check, "StopIteration" in yours.detail, len(ours.seconds)) == ("failed", True, 3)
 
 
 def test_our_own_kernel_must_match_in_every_bit(monkeypatch):
@@ -159,6 +185,7 @@ def test_the_command_saves_what_it_prints(tmp_path, monkeypatch, capsys):
         ("gemm --function math:pi", "not a function"),
         ("gemm -o nowhere/x.json", "folder does not exist"),
         ("--read x.json --tune", "only suites"),
+        (f"--read {SAMPLE} attention", "has no attention suite"),
         ("--read nowhere.json", "No such file"),
     ],
 )
@@ -177,6 +204,11 @@ def test_version_1_opens_whole():
     assert result.document() == json.loads(SAMPLE.read_text())
     assert (result.provenance["architecture"], result.passed) == ("sm_90", True)
     assert all(timing.kernels and each.clocks for each in result.measurements for timing in each.timings)
+
+
+def test_whole_numbers_may_lose_their_point(tmp_path):
+    (path := tmp_path / "result.json").write_text(SAMPLE.read_text().replace('.0, "', ', "'))
+    assert Benchmark.load(path) == Benchmark.load(SAMPLE)
 
 
 @pytest.mark.parametrize(

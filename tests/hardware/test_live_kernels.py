@@ -119,6 +119,7 @@ def test_views_and_empty_shapes(torch, randn):
     b = randn(200, 72)
     pairs = [(room[0, :80, :196], b[:196]), (room[1, :80, :192], b[:192]), (room[:, 3:80:2, 1:101], b[::2, 1:])]
     pairs += [(room[:, :80, :64], randn(2, 1, 64, 24)), (room[0, 0, :64], b[:64, 0]), (b[:1].expand(70, 72), b.T)]
+    pairs += [(randn(4, 2, 1, 64), randn(2, 64, 40)), (randn(2, 1, 3, 9, 64), randn(5, 1, 64, 40))]
     pairs += [(b[:0], b.T), (b[:, :0], b[:0]), (b, b.T[:, :0]), (b[:1, :1], b[:1, :1]), (b[:, :8], b[:8, :8])]
     for x, y in pairs:
         same(sb.kernels.gemm(x, y), sb.matmul(x.cpu(), y.cpu(), gpu="h100"), message=f"{x.shape} {y.shape}")
@@ -202,6 +203,10 @@ def test_what_cannot_run_is_refused(torch, randn):
     for call, words in [
         (lambda: sb.kernels.gemm(a, a.cpu()), "one device"),
         (lambda: sb.kernels.gemm(a, a, gpu="a100"), "move them to the CPU"),
+        (
+            lambda: products.gemm(a, a, a.clone(), torch.ones(64, dtype=torch.cfloat, device="cuda").conj().imag),
+            "negated",
+        ),
         (lambda: products.gemm(a, a, a), "must not overlap a"),
         (lambda: products.gemm(a, a, a.clone(), schedule=tile.Schedule(256, 256, 4)), "shared memory"),
         (lambda: products.gemm(a, a, a.clone(), instruction="tcgen05"), "wgmma or mma"),
@@ -246,6 +251,7 @@ def test_compute_sanitizer_is_clean_on_ragged_shapes(tool):
         pytest.skip("compute-sanitizer is not installed")
     line = [program, "--tool", tool, "--error-exitcode", "9", "--print-limit", "8", "--kernel-name", "kns=samebits"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    line += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that are newer than it
     line += [sys.executable, "-m", "tests.hardware.kernels", "ragged"]
     done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, env=environment, check=False)
     assert (done.returncode, "drawn 2" in done.stdout) == (0, True), done.stdout[-5000:] + done.stderr[-2000:]

@@ -40,6 +40,8 @@ def test_gemm_is_one_chain_or_for_fp8_slices_of_128(format, gpu):
         ((2, 1, 4, 70), (3, 70, 5)),
         ((70,), (3, 70, 5)),
         ((0, 8), (8, 5)),
+        ((2, 1, 1, 2, 4, 8), (3, 1, 1, 8, 5)),
+        ((1, 4, 8), (0, 8, 5)),
         ((4, 0), (0, 5)),
         ((4, 8), (8, 0)),
         ((0, 4, 8), (0, 8, 5)),
@@ -103,6 +105,8 @@ def test_bad_arguments():
         (lambda: gemm(a, a, bias=a, gpu="h100"), BadValue, "each of 4 columns"),
         (lambda: gemm(a, a, activation="gleu", gpu="h100"), BadValue, "gelu, gelu_tanh"),
         (lambda: gemm(a, a, activation=lambda x: None, gpu="h100"), BadValue, "must give a tile"),
+        (lambda: gemm(a, a, activation=lambda x: x > 0, gpu="h100"), BadValue, "tile of numbers"),
+        (lambda: gemm(a, a, activation="mul 0 9", gpu="h100"), BadValue, "gelu, gelu_tanh"),
         (lambda: gemm(a, a, out_dtype="e4m3", gpu="h100"), BadValue, "fp32, fp16 or bf16"),
         (lambda: gemm(*[sb.cast(a, "e4m3")] * 2, gpu="a100"), BadValue, "no unit for e4m3"),
         (lambda: attention(q[0], k, v, gpu="h100"), BadValue, "batch, heads, length, D"),
@@ -125,7 +129,7 @@ def tensors(torch):
 @pytest.mark.filterwarnings("ignore")
 def test_they_are_operators_that_torch_can_check_and_compile(torch, tensors):
     def layer(x, w, bias):
-        y = sb.kernels.gemm(x, w.T, bias=bias, activation=lambda t: t * 0.125, out_dtype=torch.bfloat16, gpu="h100")
+        y = sb.kernels.gemm(x, w.T, bias=bias, activation="silu", out_dtype=torch.bfloat16, gpu="h100")
         y = y.view(2, -1, 2, 64).transpose(1, 2)
         return sb.kernels.attention(y, y, y, causal=True, gpu="h100")
 
@@ -138,6 +142,41 @@ def test_they_are_operators_that_torch_can_check_and_compile(torch, tensors):
     torch.library.opcheck(torch.ops.samebits.attention, (q, q, q, True, "h100"))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_compiling_never_keeps_a_stale_activation(torch):
+    one = torch.ones(1, 1).half()
+    compiled = torch.compile(lambda x, f: gemm(x + 0, x, activation=f, gpu="h100") + 0, backend="eager")
+    scalings = map(lambda c: lambda x: x * c, (2.0, 3.0, 2.0))  # noqa: C417
+    assert [compiled(one, each).item() for each in scalings] == [2, 3, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_program_holds_its_own_activation(torch):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return gemm(x, x, activation=lambda t: t * 2, gpu="h100")
+
+    exported = torch.export.export(Layer(), (one := torch.ones(1, 1).half(),))
+    assert "'constant 0x40000000; mul 0 1; cast fp32 2'" in str(exported)
+    assert exported.module()(one).item() == 2
+
+
+def test_an_activation_that_is_an_object_is_read_afresh():
+    class Scale:
+        def __call__(self, x):
+            return x * self.factor
+
+    scale, one = Scale(), np.ones((1, 1), np.float16)
+    assert [gemm(one, one, activation=scale, gpu="h100").item() for scale.factor in (2, 3)] == [2, 3]
+
+
+def test_keys_that_score_minus_infinity_have_no_weight():
+    q, k, v = (x[:1, :1] for x in heads(3, 130, 64, "bf16"))
+    q[..., 0], k[..., 128:, 0] = 1, -np.inf
+    assert_same_bits(attention(q, k, v, gpu="h100"), attention(q, k[:, :, :128], v[:, :, :128], gpu="h100"))
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_tensors_give_tensors_and_no_false_gradient(torch, tensors):
     x, w, bias = tensors
     result = gemm(x, w.requires_grad_().T, bias=bias, gpu="h100")
@@ -145,6 +184,10 @@ def test_tensors_give_tensors_and_no_false_gradient(torch, tensors):
     same(gemm(x, w.T, bias=bias, gpu=sb.unit("h100", "bf16")), result)
     with pytest.raises(NotImplementedError, match="forward pass only"):
         result.sum().backward()
+    with pytest.raises(NotImplementedError, match="no derivatives"):
+        torch.func.jvp(lambda a: gemm(a, a.mT, gpu="h100"), (x,), (x,))
+    with pytest.raises(BadValue, match="PyTorch cannot take a tile"):
+        gemm(x, w.T, activation=torch.nn.functional.gelu, gpu="h100")
     assert gemm(x.to("meta"), w.T.to("meta")).shape == (2, 20, 128)
     with pytest.raises(Unavailable, match="NVIDIA GPUs"):
         sb.kernels.products.gemm(*(torch.empty(8, 8, dtype=x.dtype, device="meta") for _ in "abc"))

@@ -96,6 +96,24 @@ def shuffled(a, b, out):
 
 
 @tile.kernel
+def running(a, b, start, sums, out):
+    """A product has two names, narrow tiles are carried and added to products, and a loop stores."""
+    rows, columns = tile.grid(rows=out.shape[0], columns=out.shape[1])
+    narrow = tile.load(start[rows, columns])
+    total, before = tile.zeros(rows, columns), narrow.to("fp32")
+    for step in tile.range(sums.shape[0]):
+        k = tile.block(step, 32)
+        tile.store(sums[step, rows, columns], before.to(sums.dtype))
+        before = total = tile.mma(tile.stage(a[rows, k]), tile.stage(b[k, columns]), total)
+    total = tile.zeros(rows, columns)
+    for step in tile.range(2):
+        k = tile.block(step, 16)
+        wide = narrow + tile.mma(tile.stage(a[rows, k]), tile.stage(b[k, columns]))
+        narrow, total = wide.to(narrow.dtype), total + wide / a.shape[1]
+    tile.store(out[rows, columns], total + narrow)
+
+
+@tile.kernel
 def drawn(x, w, out, seed):
     """A random program."""
     rng = random.Random(seed)
@@ -205,6 +223,11 @@ def calls(scale=1):
         "scaled": Call(scaled, [some("e4m3", m, 200), some("e4m3", 200, n), *scales, empty("fp16", n, m).T], (6,)),
         "gated": Call(gated, [*(some("bf16", size, 104) for size in (m, n, n)), empty("bf16", m, n)], (3,)),
         "shuffled": Call(shuffled, [some("fp16", m, 80), some("fp16", 80, n), empty("fp16", m, n)], (2,)),
+        "running": Call(
+            running,
+            [*(some("fp16", *x) for x in ((m, 96), (96, n), (m, n))), empty("bf16", 3, m, n), empty("fp32", m, n)],
+            (3, 4),
+        ),
     }
     return found | {f"drawn {seed}": random_call(seed, 5 * scale) for seed in range(3)}
 

@@ -89,7 +89,7 @@ def test_other_targets_get_cp_async_and_mma_sync_with_no_spills(machine_code, ta
     assert not re.search(r"\b(STL|LDL|HGMMA)\b", code)
 
 
-@pytest.mark.parametrize("name", ["odd", "softmax", "scaled", "gated", "shuffled", "drawn 1"])
+@pytest.mark.parametrize("name", ["odd", "softmax", "scaled", "gated", "shuffled", "running", "drawn 1"])
 @pytest.mark.parametrize("instruction", ["wgmma", "mma"])
 def test_other_programs_compile(machine_code, name, instruction):
     call = programs.calls()[name]
@@ -105,6 +105,12 @@ def test_the_compiler_neither_fuses_products_nor_works_out_exp2(machine_code):
 
     code = machine_code(program, unset("fp32", 64, 64), unset("fp32", 64, 64))
     assert ("MUFU.EX2" in code, "FMUL" in code, "FFMA" in code) == (True, True, False)
+
+
+def test_a_running_product_is_not_copied():
+    call = programs.calls()["running"]
+    before_the_copy = re.split(r"before_\d+ = ", call.kernel.source(*call.arguments))[0]
+    assert re.findall(r"finish<(\d)", before_the_copy)[-1] == "0"
 
 
 def test_a_users_names_and_comments_stay_text(machine_code):

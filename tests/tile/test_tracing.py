@@ -69,6 +69,10 @@ MISUSES = {
     "no value outside": lambda a, out, r, c: tile.load(a[[*tile.range(2)][1], c]),
     "does not carry": lambda a, out, r, c: [tile.zeros(r, c) for _ in tile.range(2)][1] + 1,
     "each step must do the same": lambda a, out, r, c: [tile.full(r, value=n) for n, _ in enumerate(tile.range(5))],
+    "no attribute 'exp'": lambda a, out, r, c: tile.exp(tile.zeros(r, c)),
+    "unexpected keyword argument 'axis'": lambda a, out, r, c: tile.zeros(r, K).sum(axis=1),
+    "count from the end": lambda a, out, r, c: a[np.int64(-1), c],
+    "could be 17,179,869,184": lambda a, out, r, c: tile.load(a[r, tile.block(a.shape[1] * 2**24, 16)]).sum(),
     "2,000 operations": lambda a, out, r, c: [tile.zeros(r) for _ in range(10**9)],
     "64 terms": lambda a, out, r, c: functools.reduce(lambda x, _: x + x, range(100), a.shape[0]),
 }
@@ -112,9 +116,32 @@ def stored_twice(a, out, rows, columns):
     tile.store(out[rows, columns], tile.zeros(rows))
 
 
-@pytest.mark.parametrize("body", [left_early, delayed, from_a_number, counted, stored_twice])
+def fibonacci(a, out, rows, columns):
+    pair = [tile.load(a[rows, columns]) * 1] * 2
+    for _ in tile.range(6):
+        pair = [pair[1], pair[0] + pair[1]]
+    return pair[1]
+
+
+def tallied(a, out, rows, columns):
+    total, count = tile.zeros(rows, columns), 0
+    for _ in tile.range(6):
+        total, count = total + 1, count + 1
+    return total / count
+
+
+def two_starts(a, out, rows, columns):
+    total, last = tile.zeros(rows, columns), tile.full(rows, columns, value=7)
+    for _ in tile.range(0):
+        last = total = total + 1
+    return last
+
+
+@pytest.mark.parametrize(
+    "body", [left_early, delayed, from_a_number, counted, stored_twice, fibonacci, tallied, two_starts]
+)
 def test_what_a_trace_would_get_wrong_is_refused(body):
-    with pytest.raises(Misuse, match=r"left early|each step must|could write where|loop's counter"):
+    with pytest.raises(Misuse, match=r"left early|each step must|could write where|loop's counter|cannot follow"):
         run(body)
 
 
@@ -129,6 +156,40 @@ def test_a_loop_means_what_it_does_in_python(steps):
 
     got = run(lambda a, out, rows, columns: body(lambda n: tile.load(a[n, columns]), tile.range))
     assert_same_bits(got, np.broadcast_to(body(lambda n: A[n].astype(np.float32), range), got.shape))
+
+
+def test_a_size_joins_floats():
+    got = run(lambda a, out, r, c: tile.load(a[r, c]) / a.shape[1] + 1 / a.shape[0] - a.shape[0] * 0.5)
+    assert_same_bits(got, A.astype(np.float32) / 64 + np.float32(1) / 40 - 20)
+
+
+def test_a_dtype_equals_its_names_and_a_layout_is_the_callers(torch):
+    seen = []
+
+    @tile.kernel
+    def program(a, out):
+        rows, columns = tile.grid(rows=out.shape[0], columns=out.shape[1])
+        total = tile.mma(tile.stage(a[rows, K]), tile.stage(a[columns, K]).T)
+        seen.append(
+            (a.layout, a.dtype == "e4m3", total.dtype == torch.float32, out.dtype != np.float16, a.dtype == "x")
+        )
+        tile.store(out[rows, columns], total)
+
+    program(np.asfortranarray(sb.cast(A, "e4m3")), np.empty((40, 40), np.float32), gpu="h100")
+    assert seen == [("column_major", True, True, True, False)]
+
+
+def test_an_output_larger_than_the_grid_is_refused():
+    with pytest.raises(Misuse, match="has 48 rows and the grid 40"):
+        programs.softmax(A, np.zeros((48, 64), np.float16), np.zeros(40, np.float32), gpu="h100")
+
+
+def test_autograd_learns_that_an_output_was_written(torch):
+    x, out = torch.from_numpy(A), torch.zeros(40, 40, dtype=torch.float16)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    programs.gemm(x, x.T, out, gpu="h100")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_integers_follow_python():

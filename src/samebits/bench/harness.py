@@ -26,6 +26,7 @@ from samebits.tile import tuning
 _TURN_SECONDS = 4e-3
 _WARM_SECONDS = 1.2  # a GPU under load lowers its clocks in about this time
 _MAX_CALLS = 2048
+_NO_GRAPH = "a CUDA graph cannot hold it ({}); try --no-graphs"
 _NVML_SM, _NVML_MEMORY = 1, 2
 
 
@@ -39,6 +40,7 @@ class Machine:
         self._live, self._gpu = Live(), cuda.device(torch.cuda.current_device())
         self.device, self.gpu = torch.device("cuda", self._gpu.index), self._gpu.architecture
         self.copies, self.graphed, self.interleaved = timing.copies_past_cache, timing.graphed, timing.interleaved
+        self.wait = torch.cuda.synchronize
 
     def kernels(self, jobs: Sequence[Job]) -> list[tuple[str, ...]]:
         def marked(job: Job) -> None:
@@ -70,30 +72,43 @@ class Machine:
 
 
 class _Entry:
-    """One contender's calls, which keep their last output for each set of inputs."""
+    """One contender's calls, which keep their last output for each set of inputs. Once it has failed it stays so."""
 
     def __init__(self, name: str, function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> None:
         self.name, self._function, self._sets = name, function, sets
         self.outputs: list[Any] = [None] * len(sets)
-        self.check: Any = "failed"
+        self.check: Any = "bits"
         self.detail = ""
+
+    @property
+    def passing(self) -> bool:
+        return bool(self.check != "failed")
 
     def run(self, calls: int = 1) -> None:
         for call in range(calls):
             which = call % len(self._sets)
             self.outputs[which] = self._function(*self._sets[which])
 
-    def attempt(self, calls: int) -> bool:
+    def attempt(self, job: Job, failure: str = "it raised {}") -> Any:
         try:
-            self.run(calls)
+            return job() if self.passing else None
         except Exception as error:
-            self.detail = f"it raised {_line(error)}"
-        return not self.detail
+            line = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]
+            self.check, self.detail = "failed", failure.format(line)
+            return None
 
-    def judge(self, problem: Problem, expected: dict[int, Expected]) -> bool:
-        verdicts = [_verdict(problem, self.outputs[n], each, self.name == suites.OURS) for n, each in expected.items()]
-        self.check, self.detail = max(verdicts, key=lambda verdict: ("bits", "bound", "failed").index(verdict[0]))
-        return bool(self.check != "failed")
+    def judge(self, problem: Problem, expected: dict[int, Expected]) -> None:
+        """A function that writes into one buffer each time has only its last output."""
+        if self.passing:
+            reused = all(is_tensor(x) and x.data_ptr() == self.outputs[-1].data_ptr() for x in self.outputs[::-1])
+            wanted = list(expected.items())[reused - 2 :]
+            verdicts = [_verdict(problem, self.outputs[n], each, self.name == suites.OURS) for n, each in wanted]
+            self.check, self.detail = max(verdicts, key=lambda verdict: ("bits", "bound", "failed").index(verdict[0]))
+
+    def judge_sharply(self, problem: Problem, inputs: Sequence[Any], expected: Expected) -> None:
+        output = self.attempt(lambda: self._function(*(x.clone() for x in inputs)))
+        if self.passing and (verdict := _verdict(problem, output, expected, False))[0] == "failed":
+            self.check, self.detail = "failed", f"on inputs that leave little to rounding, {verdict[1]}"
 
 
 def _verdict(problem: Problem, output: Any, expected: Expected, own: bool) -> tuple[str, str]:
@@ -115,6 +130,7 @@ def _verdict(problem: Problem, output: Any, expected: Expected, own: bool) -> tu
     return "bound", "no known plan gives its bits"
 
 
+@np.errstate(all="ignore")
 def measure(
     machine: Machine,
     suite: str,
@@ -139,16 +155,24 @@ def measure(
     sets = [new_inputs()]
     size = sum(x.nbytes for x in sets[0]) + math.prod(problem.result[0]) * problem.result[1].word.itemsize
     sets += [new_inputs() for _ in range(machine.copies(size) - 1)]
-    with np.errstate(all="ignore"):
-        expected = {n: problem.expected(sets[n], machine.gpu, rng) for n in (0, len(sets) - 1)}
+    expected = {n: problem.expected(sets[n], machine.gpu, rng) for n in (0, len(sets) - 1)}
     everyone = suites.contenders(problem, machine.gpu, machine.device, function)
-    entries = [_Entry(name, each, sets) for name, each in everyone.items()]
-    with tuning() if tune else contextlib.nullcontext():
-        left = [each for each in entries if each.attempt(len(sets))]
-    left = [each for each in left if each.judge(problem, expected)]
-    names = dict(zip(left, machine.kernels([each.run for each in left]), strict=True))
-    seconds, clocks = _timed(machine, left, len(sets), rounds, rng, graphs) if left else ({}, {})
-    seconds = {each: taken for each, taken in seconds.items() if each.judge(problem, expected)}
+    own = [[x.clone() for x in each] for each in sets] if function else sets  # it may write to them
+    entries = [_Entry(name, each, own if name == suites.YOURS else sets) for name, each in everyone.items()]
+    for entry in entries:
+        with tuning() if tune else contextlib.nullcontext():
+            entry.attempt(functools.partial(entry.run, len(sets)))
+        entry.judge(problem, expected)
+    if bounded := [each for each in entries if each.check == "bound"]:
+        sharp = problem.sharpened(sets[0])
+        wanted = problem.expected(sharp, machine.gpu, rng)
+        for entry in bounded:
+            entry.judge_sharply(problem, sharp, wanted)
+    names = dict(zip(entries, machine.kernels([functools.partial(x.attempt, x.run) for x in entries]), strict=True))
+    seconds, clocks = _timed(machine, entries, len(sets), rounds, rng, graphs)
+    for entry in entries:
+        entry.judge(problem, expected)
+    seconds = {entry: taken for entry, taken in seconds.items() if entry.passing}
     timings = tuple(Timing(x.name, x.check, x.detail, seconds.get(x, ()), names.get(x, ())) for x in entries)
     return Measurement(
         suite, str(problem), problem.shape, problem.dtype.name, problem.operations, size, timings, clocks
@@ -158,15 +182,18 @@ def measure(
 def _timed(
     machine: Machine, entries: Sequence[_Entry], sets: int, rounds: int, rng: np.random.Generator, graphs: bool
 ) -> tuple[dict[_Entry, tuple[float, ...]], dict[str, float]]:
+    def waited(entry: _Entry, job: Job) -> None:
+        """Or the next one's time on the host would hide behind this one's on the GPU."""
+        entry.attempt(job)
+        machine.wait()
+
     def jobs(calls: int) -> dict[_Entry, Job]:
         made: dict[_Entry, Job] = {}
-        for entry in (each for each in entries if each.check != "failed"):
+        for entry in entries:
             job = functools.partial(entry.run, calls)
-            try:
-                made[entry] = machine.graphed(job) if graphs else job
-            except Exception as error:
-                entry.check, entry.detail = "failed", f"a CUDA graph cannot hold it ({_line(error)}); try --no-graphs"
-        return made
+            held = functools.partial(machine.graphed, job)
+            made[entry] = entry.attempt(held, _NO_GRAPH) if graphs else functools.partial(waited, entry, job)
+        return {entry: job for entry, job in made.items() if entry.passing}
 
     if not (trial := jobs(sets)):
         return {}, {}
@@ -175,11 +202,7 @@ def _timed(
     trial = jobs(calls) if calls > sets else trial
     turns, clocks = list(trial.values()), dict[str, float]()
     machine.interleaved(turns, min(200, int(_WARM_SECONDS / (once * calls / sets * len(turns)))), rng)
-    for output in (output for entry in trial for output in entry.outputs):
+    for output in (output for entry in trial if entry.passing for output in entry.outputs):
         output.detach().fill_(math.nan)
     taken = machine.interleaved(turns, rounds, rng, lambda: clocks.update(machine.clocks())) / calls
     return {entry: tuple(float(f"{x:.5g}") for x in each) for entry, each in zip(trial, taken.T, strict=True)}, clocks
-
-
-def _line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,6 +43,9 @@ class Problem(Protocol):
     @property
     def result(self) -> tuple[tuple[int, ...], Format]: ...
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]: ...
+    def sharpened(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Inputs on which the bound is narrow, since on long random sums it lets much through."""
+
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected: ...
 
 
@@ -87,6 +91,13 @@ class Product:
         b = draw(n, k).T if self.transposed else draw(k, n)
         return tuple(x.to(dtype) for x in ((draw(m, k), b * k**-0.5, draw(n)) if self.fused else (draw(m, k), b)))
 
+    def sharpened(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Zeros and about 900 terms of 1 or -1, which any unit sums exactly in any order."""
+        k = self.shape[2]
+        least = NormalDist().inv_cdf(1 - min(0.9, 30 / k**0.5) / 2)
+        a, b = inputs[0].float(), inputs[1].float() * (k**0.5 if self.fused else 1)
+        return *((x.sign() * (x.abs() > least)).to(inputs[0].dtype) for x in (a, b)), *(x.round() for x in inputs[2:])
+
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
         (m, n, k), out = self.shape, self.result[1]
         rows, columns = _spread(m, _SIDE, rng), _spread(n, _SIDE, rng)
@@ -129,6 +140,10 @@ class Attention:
 
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]:
         return tuple(draw(*self.shape).to(getattr(torch, self.dtype.type_name)) for _ in range(3))
+
+    def sharpened(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Each query is its own key, which then has much of the weight."""
+        return inputs[1].clone(), *(x.clone() for x in inputs[1:])
 
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
         batch, heads, length, size = self.shape

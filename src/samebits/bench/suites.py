@@ -9,7 +9,7 @@ from samebits.errors import BadValue, listed, optional
 from samebits.formats.format import BF16, E4M3, FP16, Format
 from samebits.kernels import attention, gemm
 
-OURS = "samebits"
+OURS, YOURS = "samebits", "yours"
 _CUBES = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
 _LAYERS = [(m, *each) for m in (128, 1024, 8192) for each in ((6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336))]
 """Llama 3 8B's four kinds of projection: queries with keys and values, attention's output, up and down."""
@@ -73,4 +73,4 @@ def contenders(
             found["_scaled_mm"] = lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
         else:
             found["cuBLAS"] = torch.mm
-    return ({"yours": function} if function else {}) | found
+    return ({YOURS: function} if function else {}) | found

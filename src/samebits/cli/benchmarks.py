@@ -11,7 +11,7 @@ from samebits import __version__
 from samebits.cli import options
 from samebits.cli.output import counted, print_json, print_lines, print_table
 from samebits.cli.selection import imported
-from samebits.errors import BadFile, BadValue, amount
+from samebits.errors import BadFile, BadValue, amount, listed
 from samebits.formats.format import as_format
 
 if TYPE_CHECKING:
@@ -47,12 +47,14 @@ def bench(
     shapes = list(map(_shape, options.items(shape, "--shape"))) if shape else []
     if read and (shapes or dtype or function or tune or output):
         raise BadValue("--read prints what was measured, so it takes only suites and --json")
-    if (shapes or function) and not suites:
-        raise BadValue("--shape and --function need a suite, such as gemm")
+    if (shapes or dtype or function) and not suites:
+        raise BadValue("--shape, --dtype and --function need a suite, such as gemm")
     names = list(dict.fromkeys(suites or SUITES))
     work = [(name, each) for name in names for each in problems(name, shapes, as_format(dtype) if dtype else None)]
     if read:
         whole = Benchmark.load(read)
+        if absent := [name for name in suites or () if all(x.suite != name for x in whole.measurements)]:
+            raise BadValue(f"{read} has no {listed(absent)} suite")
         result = Benchmark(
             whole.provenance, whole.seed, tuple(x for x in whole.measurements if not suites or x.suite in names)
         )
@@ -90,10 +92,8 @@ def _shown(estimate: "Estimate | None", digits: int) -> str:
 
 
 def _print(result: "Benchmark") -> None:
-    about = result.provenance
-    print_lines(
-        f"{about.get('device')}, {about.get('library')}, timed by {about.get('timing')}; medians [95% intervals]"
-    )
+    about = dict.fromkeys(("device", "library", "timing"), "unknown") | result.provenance
+    print_lines(f"{about['device']}, {about['library']}, timed by {about['timing']}; medians [95% intervals]")
     rows, failures = [], []
     for each in result.measurements:
         for place, timing in enumerate(each.timings):

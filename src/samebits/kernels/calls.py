@@ -2,38 +2,22 @@
 
 import math
 import sys
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from samebits import tile
 from samebits.errors import BadType, BadValue, listed
 from samebits.formats.arrays import check_dense, is_tensor, to_numpy
 from samebits.formats.format import BF16, E4M3, E5M2, FP16, Format, as_format, format_of, type_name
 from samebits.gemm.shapes import result_shape
-from samebits.kernels import flash, products
+from samebits.kernels import epilogue, flash, products
 from samebits.plans.call import natural_output
-from samebits.tile.constants import fingerprint
 from samebits.tile.tiles import REGISTER_FORMATS
 from samebits.units.catalog import Gpu
 
 _HALVES, _FP8 = (FP16, BF16), (E4M3, E5M2)
 _HEAD_SIZES = (64, 128)
-_NAMED = ("gelu", "gelu_tanh", "relu", "silu", "sigmoid")
-_activations: dict[str | None, Callable[..., Any] | None] = {None: None} | {x: getattr(tile, x) for x in _NAMED}
-_names: dict[Hashable, str] = {}
-
-
-def activation_name(activation: object) -> str | None:
-    """An operator takes no function, so a user's own is given a name."""
-    if activation is None or (isinstance(activation, str) and activation in _activations):
-        return activation
-    if not callable(activation):
-        raise BadValue(f"activation must be {listed(_NAMED)}, or a function of a tile, not {activation!r:.40}")
-    name = _names.setdefault(fingerprint(activation, "activation"), f"function {len(_names)}")
-    _activations[name] = activation
-    return name
+_MAX_BATCH_DIMENSIONS = 3
 
 
 def _taken(x: Any, name: str, formats: tuple[Format, ...], dry: bool) -> tuple[Any, Format]:
@@ -59,15 +43,18 @@ def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     )
 
 
-def _stacked(x: Any, batch: tuple[int, ...]) -> Any:
+def _batched(x: Any, batch: tuple[int, ...]) -> Any:
+    """With as many batch dimensions as the result. More than the kernel takes are merged, which may copy."""
+    if len(batch) <= _MAX_BATCH_DIMENSIONS:
+        return x[(None,) * (len(batch) + 2 - x.ndim)]
     whole = (*batch, *x.shape[-2:])
     return (x.expand(whole) if is_tensor(x) else np.broadcast_to(x, whole)).reshape(math.prod(batch), *x.shape[-2:])
 
 
-def gemm(a: Any, b: Any, bias: Any, activation: object, out_dtype: Any, gpu: Gpu | None, dry: bool = False) -> Any:
+def gemm(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, gpu: Gpu | None, dry: bool = False) -> Any:
     a, format = _taken(a, "a", _HALVES + _FP8, dry)
     b, _ = _taken(b, "b", _FP8 if format in _FP8 else (format,), dry)
-    shape, function = _product_shape(tuple(a.shape), tuple(b.shape)), _activations[activation_name(activation)]
+    shape, function = _product_shape(tuple(a.shape), tuple(b.shape)), epilogue.function_of(activation)
     b = b if b.ndim > 1 else b[:, None]
     if bias is not None:
         bias, _ = _taken(bias, "bias", REGISTER_FORMATS, dry)
@@ -82,10 +69,10 @@ def gemm(a: Any, b: Any, bias: Any, activation: object, out_dtype: Any, gpu: Gpu
         return result
     if b.ndim > 2:
         batch = np.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
-        a, b = _stacked(a if a.ndim > 1 else a[None], batch), _stacked(b, batch)
+        a, b = _batched(a if a.ndim > 1 else a[None], batch), _batched(b, batch)
     elif a.ndim != 2:
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    flat = (*a.shape[:-1], b.shape[-1])
+    flat = (*(x if y == 1 else y for x, y in zip(a.shape[:-2], b.shape, strict=False)), a.shape[-2], b.shape[-1])
     products.gemm(a, b, result if flat == shape else result.reshape(flat), bias, function, gpu=gpu)
     return result
 

@@ -31,7 +31,7 @@ def attention(q: Global, k: Global, v: Global, out: Global, size: int, causal: b
     keys = tile.arange(tile.block(last, KEYS))
     seen = keys <= (tile.minimum(tile.arange(rows), k.shape[2] - 1) if causal else k.shape[2] - 1)
     scores = tile.where(seen, scores_of(last), -math.inf)
-    top = scores.amax() * scale
+    top = tile.maximum(scores.amax() * scale, -3e38)  # finite, or a block of -inf would give NaN
     powers = tile.exp2(tile.fma(scores, scale, -top))
     total, weights, result = powers.sum(), powers.to(v.dtype), tile.zeros(rows, features)
     for step in tile.range(last):

@@ -8,7 +8,7 @@ from typing import Any
 from samebits.errors import BadType
 from samebits.formats.arrays import is_tensor
 from samebits.formats.format import as_format
-from samebits.kernels import calls
+from samebits.kernels import calls, epilogue
 from samebits.tile import Tile
 from samebits.units.catalog import Gpu
 
@@ -38,9 +38,9 @@ def gemm(
         gpu: For arrays on the host, whose bits to give. CUDA tensors run on their GPU.
     """
     if not _through_torch(gpu, a, b, a if bias is None else bias):
-        return calls.gemm(a, b, bias, activation, out_dtype, gpu)
+        return calls.gemm(a, b, bias, epilogue.written(activation), out_dtype, gpu)
     out = None if out_dtype is None else _format_name(out_dtype)
-    return sys.modules["torch"].ops.samebits.gemm.default(a, b, bias, _activation_name(activation), out, gpu)
+    return sys.modules["torch"].ops.samebits.gemm.default(a, b, bias, _written(activation), out, gpu)
 
 
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None = None) -> Any:
@@ -61,7 +61,16 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None =
 
 
 def _through_torch(gpu: object, *arrays: object) -> bool:
-    return all(is_tensor(x) for x in arrays) and (gpu is None or isinstance(gpu, str)) and _registered()
+    if not all(is_tensor(x) for x in arrays):
+        return False
+    duals = sys.modules["torch"].autograd.forward_ad
+    if getattr(duals, "_current_level", 0) >= 0 and any(duals.unpack_dual(x).tangent is not None for x in arrays):
+        _no_derivative()
+    return (gpu is None or isinstance(gpu, str)) and _registered()
+
+
+def _no_derivative(*_: object) -> None:
+    raise NotImplementedError("samebits.kernels have no derivatives; they compute the forward pass only")
 
 
 def _run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,9 +84,12 @@ def _format_name(dtype: object) -> str:
     return as_format(dtype).name
 
 
-@_run_while_compiling
-def _activation_name(activation: object) -> str | None:
-    return calls.activation_name(activation)
+def _written(activation: object) -> str | None:
+    """`torch.compile` would not notice a change in what a function can see, so it is left out of this."""
+    compiler = sys.modules["torch"].compiler
+    if not (activation is None or isinstance(activation, str)) and compiler.is_dynamo_compiling():
+        return compiler.disable(epilogue.written)(activation)  # type: ignore[no-any-return]
+    return epilogue.written(activation)
 
 
 @_run_while_compiling
@@ -87,14 +99,15 @@ def _registered() -> bool:
 
 @functools.cache
 def _library() -> Any:
-    def no_backward(*_: object) -> None:
-        raise NotImplementedError("samebits.kernels compute the forward pass only")
-
     torch = sys.modules["torch"]
     library = torch.library.Library("samebits", "DEF")
     for name, schema in _OPERATORS.items():
         library.define(name + schema)
         library.impl(name, run := getattr(calls, name), "CompositeExplicitAutograd")
         torch.library.register_fake(f"samebits::{name}", functools.partial(run, dry=True), lib=library)
-        torch.library.register_autograd(f"samebits::{name}", no_backward, lib=library)
+        torch.library.register_autograd(f"samebits::{name}", _no_derivative, lib=library)
     return library
+
+
+if "torch" in sys.modules:
+    _library()

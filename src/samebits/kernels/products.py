@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from samebits import tile
-from samebits.errors import BadValue
 from samebits.tile import Global, Tile
 
 PROMOTION = 128
@@ -15,17 +14,16 @@ def gemm(
     a: Global, b: Global, out: Global, bias: Global | None = None, activation: Callable[[Tile], Tile] | None = None
 ) -> None:
     *batch, rows, columns = tile.grid(*out.shape[:-2], rows=out.shape[-2], columns=out.shape[-1])
+    of_a, of_b = ([tile.minimum(i, n - 1) for i, n in zip(batch, x.shape, strict=False)] for x in (a, b))  # broadcast
     fp8 = a.dtype.word.itemsize == 1
     depth = PROMOTION if fp8 else 64
     total = tile.zeros(rows, columns)
     for step in tile.range(tile.cdiv(a.shape[-1], depth)):
         k = tile.block(step, depth)
-        left, right = tile.stage(a[*batch, rows, k]), tile.stage(b[*batch, k, columns])
+        left, right = tile.stage(a[*of_a, rows, k]), tile.stage(b[*of_b, k, columns])
         total = total + tile.mma(left, right) if fp8 else tile.mma(left, right, total)
     if bias is not None:
         total = total + tile.load(bias[columns])
     if activation is not None:
         total = activation(total)
-        if not isinstance(total, Tile):
-            raise BadValue(f"the activation must give a tile, not {total!r:.40}")
     tile.store(out[*batch, rows, columns], total.to(out.dtype))

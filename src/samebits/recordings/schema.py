@@ -43,6 +43,8 @@ def loaded(kind: Any, x: Any, name: str) -> Any:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if kind is int:
         check_range(name, x, 0, _LARGEST)
+    elif kind is float and type(x) is int and abs(x) <= _LARGEST:
+        return float(x)
     elif origin is typing.Literal:
         check_choice(name, x, parts)
     elif origin in (types.UnionType, typing.Union):

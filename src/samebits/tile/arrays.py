@@ -1,6 +1,7 @@
 """What a kernel learns of the arrays that it is called with, and which of them it needs laid out afresh."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,8 +49,10 @@ def address_of(x: Any) -> int:
 
 
 def type_of(name: str, x: Any) -> ArrayType:
-    if is_tensor(x):
+    if is_tensor(x) and not x.is_meta:
         check_dense(x, name)
+        if x.is_neg():
+            raise BadValue(f"{name} is a lazily negated view; call resolve_neg() on it")
     if (format := format_of(x.dtype)) in (None, FP64):
         raise BadType(f"{name} is {type_name(x.dtype)}; kernels take float32, float16, bfloat16 and float8")
     assert format
@@ -92,7 +95,7 @@ class Outputs:
 
     def __init__(self, program: Program, arrays: Sequence[Any]) -> None:
         self._names, self._clashes = [each.name for each in program.arrays], []
-        memories = list(map(Memory.of, arrays))
+        self._written, memories = program.outputs, list(map(Memory.of, arrays))
         for output, other in itertools.product(program.outputs, range(len(arrays))):
             mine, theirs = memories[output].reach(), memories[other].reach()
             if output == other and memories[output].overlaps_itself():
@@ -104,3 +107,9 @@ class Outputs:
         for output, other, distances in self._clashes:
             if addresses[output] - addresses[other] in distances:
                 raise BadValue(f"{self._names[output]} is written, so its memory must not overlap {self._names[other]}")
+
+    def written(self, arrays: Sequence[Any]) -> None:
+        """Autograd then refuses to use what it had saved of them."""
+        for x in (arrays[number] for number in self._written):
+            if is_tensor(x) and not x.is_inference():
+                sys.modules["torch"].autograd.graph.increment_version(x)

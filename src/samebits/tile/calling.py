@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,7 +101,8 @@ class Kernel:
         try:
             addresses = [x.data_ptr() for x in tensors]
             facts = [
-                (x.device, x.dtype, x.shape, x.stride(), at % 16) for x, at in zip(tensors, addresses, strict=True)
+                (x.device, x.dtype, x.shape, x.stride(), x.is_neg(), at % 16)
+                for x, at in zip(tensors, addresses, strict=True)
             ]
             key: Any = (*arrays, *facts, constants.key, gpu, schedule, instruction)
             ready = self._ready.get(key)
@@ -112,6 +113,7 @@ class Kernel:
                 self._ready.clear()
             ready = self._ready[key] = self._prepared(arrays, constants, gpu, schedule, instruction)
         ready.outputs.check(addresses)
+        ready.outputs.written(tensors)
         return ready.launch(laid_out(tensors, ready.copies) if ready.copies else tensors)
 
     def source(
@@ -153,17 +155,16 @@ class Kernel:
         key = fingerprint(self._function, ""), *((name, fingerprint(x, name)) for name, x in values.items())
         return arrays, _Constants(key, values)
 
-    def _traced(self, types: tuple[ArrayType, ...], constants: _Constants) -> Program:
+    def _traced(self, types: tuple[ArrayType, ...], constants: _Constants) -> tuple[Program, dict[int, ArrayType]]:
         with tracing(types) as trace:
             arrays = {each.name: Global(number, each) for number, each in enumerate(types)}
             if self._function(**arrays, **constants.values) is not None:
                 raise Misuse.at(self._line, "a kernel returns nothing; it writes its results with tile.store")
-            return trace.program(self._function.__name__, self._line)
+        copies = restaged(program := trace.program(self._function.__name__, self._line))
+        return replace(program, arrays=tuple(copies.get(number, each) for number, each in enumerate(types))), copies
 
     def _for_gpu(self, arrays: Mapping[str, Any], constants: _Constants) -> tuple[Program, dict[int, ArrayType]]:
-        types = tuple(map(type_of, arrays, arrays.values()))
-        copies = restaged(self._program(types, constants))
-        return self._program(tuple(copies.get(number, each) for number, each in enumerate(types)), constants), copies
+        return self._program(tuple(map(type_of, arrays, arrays.values())), constants)
 
     def _interpret(
         self,
@@ -177,11 +178,12 @@ class Kernel:
             raise BadValue("these arrays are on the host, so say whose bits to give, as in gpu='h100'")
         host = [to_numpy(x, name) for name, x in arrays.items()]
         program, _ = self._for_gpu(dict(zip(arrays, host, strict=True)), constants)
-        Outputs(program, host).check(list(map(address_of, host)))
+        (outputs := Outputs(program, host)).check(list(map(address_of, host)))
         for number, (name, given) in enumerate(arrays.items()):
             shared = not host[number].size or address_of(host[number]) == address_of(given)
             if number in program.outputs and not (shared and host[number].flags.writeable):
                 raise BadValue(f"{name} is written, so it must be writeable, aligned and in this machine's byte order")
+        outputs.written(list(arrays.values()))
         interpret(program, host, gpu, instruction, parts)
 
     def _prepared(

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import math
 import types
 from collections.abc import Hashable
 
@@ -10,6 +11,7 @@ import numpy as np
 from samebits.errors import BadType
 from samebits.formats.arrays import is_tensor
 
+_MAX_COEFFICIENTS = 4096
 _PLAIN = (bool, int, float, str, type(None), np.generic)
 
 
@@ -33,12 +35,12 @@ def _marks(value: object, seen: set[int]) -> Hashable:
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *map(_held, value.__closure__ or ()), *named]
     elif isinstance(value, functools.partial):
         parts = [value.func, value.args, value.keywords]
-    elif isinstance(value, tuple | list | dict):
+    elif isinstance(value, tuple | list | set | dict):
         parts = [] if id(value) in seen else [*value, *value.values()] if isinstance(value, dict) else list(value)
-    elif isinstance(value, np.ndarray):
-        return value.tobytes() if value.size <= 256 else None  # it may hold coefficients
+    elif isinstance(value, np.ndarray) or is_tensor(value):  # it may hold coefficients
+        return repr(value.tolist()) if math.prod(value.shape) <= _MAX_COEFFICIENTS else id(value)
     else:
-        return value if isinstance(value, Hashable) and not is_tensor(value) else None
+        return value if isinstance(value, Hashable) else id(value)
     return tuple(_marks(each, seen | {id(value)}) for each in parts)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from samebits.formats.format import Format
 from samebits.tile import placement
 from samebits.tile.cuda.target import Target
+from samebits.tile.extents import extents
 from samebits.tile.program import Op, Program, evaluate, leaves, operand_shape, sizes
 from samebits.tile.schedule import Schedule
 
@@ -25,7 +26,7 @@ def _word(op: Op) -> int:
 class Estimate:
     def __init__(self, program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> None:
         self._program, self._target = program, target
-        batches, self._rows, self._columns = program.extents(shapes)
+        batches, self._rows, self._columns = extents(program, shapes)
         self._batches = math.prod(batches)
         known = sizes(shapes) | {leaf: self._rows // 2 // leaf[1] for leaf in program.bands}
         self._steps: dict[Op | None, int] = {None: 1}

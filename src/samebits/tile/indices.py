@@ -1,14 +1,16 @@
 """The integers of a program, and the spans of indices that place its tiles."""
 
 from collections.abc import Callable
+from operator import add, mul, sub, truediv
 from typing import Any
 
 import numpy as np
 
 from samebits.tile.program import INDEX_OPERATORS, MAX_INDEX, Expression, Range, leaves
-from samebits.tile.tracing import Traced, Value, misuse
+from samebits.tile.tracing import Traced, Value, current, misuse
 
 _MAX_VARIABLES = 64
+_ON_TILES: dict[str, Callable[[Any, Any], Any]] = {"+": add, "-": sub, "*": mul, "/": truediv}
 
 
 def expression(x: object) -> Expression:
@@ -36,14 +38,18 @@ def _depth(x: object) -> int:
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Index", Any], "Index"]:
     def method(self: "Index", other: Any) -> Any:
-        return NotImplemented if isinstance(other, Value) else combined(name, *(self, other)[:: 1 - 2 * reflected])
+        if isinstance(other, Value):
+            return NotImplemented
+        if name == "/" or (isinstance(other, float) and name != "//"):
+            return _ON_TILES[name](*(self.to("fp32"), other)[:: 1 - 2 * reflected])
+        return combined(name, *(self, other)[:: 1 - 2 * reflected])
 
     return method
 
 
 class Index(Traced):
     """A 32-bit integer that is known when the kernel runs: a size, a batch or a loop's counter. It has + - * // and %,
-    as Python's integers do."""
+    as Python's integers do. With / or a float it becomes an fp32 tile."""
 
     def __init__(self, expression: Expression) -> None:
         self._expression = expression
@@ -54,6 +60,14 @@ class Index(Traced):
     __add__, __sub__, __mul__, __floordiv__ = map(_operator, ("+", "-", "*", "//"))
     __radd__, __rsub__, __rmul__, __rfloordiv__ = (_operator(name, True) for name in ("+", "-", "*", "//"))
 
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+
+    def to(self, dtype: Any) -> Any:
+        """As a 1 x 1 `Tile` of fp32."""
+        from samebits.tile.tiles import Tile
+
+        return Tile(current().add("index", (), self._expression, (1, 1), "int32")).to(dtype)
+
     def __neg__(self) -> "Index":
         return 0 - self
 
@@ -63,7 +77,9 @@ class Index(Traced):
     def _compared(self, other: object) -> Any:
         if isinstance(other, Value):
             return NotImplemented
-        raise misuse("an integer known only when the kernel runs compares with a tile, such as tile.arange gives")
+        raise misuse(
+            "sizes and counters are known only when the kernel runs, so one compares with a tile but not in Python"
+        )
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compared
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from samebits.formats.casting import round_to
 from samebits.formats.format import FP32, Format
 from samebits.gemm.products import mma
 from samebits.tile import maths
+from samebits.tile.extents import extents
 from samebits.tile.program import Op, Program, Range, Window, evaluate, sizes
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
@@ -40,7 +41,7 @@ def instruction_for(gpu: Gpu) -> str | None:
 
 
 def interpret(
-    program: Program, arrays: Sequence[Array], gpu: Gpu, instruction: str | None, parts: Sequence[Part] | None = None
+    program: Program, arrays: Sequence[Array], gpu: Gpu, instruction: str | None, parts: Iterable[Part] | None = None
 ) -> None:
     """Fills the outputs, or only those of some parts of the grid."""
     offered, instruction = catalog.units_of(gpu), instruction or instruction_for(gpu)
@@ -51,9 +52,10 @@ def interpret(
     if program.of_kind("exp2") and offered[0].architecture != maths.EXP2_RECORDED_ON:
         message = "exp2 was recorded only on an H100, and is assumed to give the same bits on this GPU"
         warnings.warn(message, stacklevel=2)
+    batches, rows, columns = extents(program, [x.shape for x in arrays])
     if parts is None:
-        batches, rows, columns = program.extents([x.shape for x in arrays])
-        parts = [Part(batch, np.arange(rows), np.arange(columns)) for batch in np.ndindex(batches)]
+        whole = np.arange(rows), np.arange(columns)
+        parts = (Part(batch, *whole) for batch in np.ndindex(batches))
     tiles = (tile for part in parts for tile in _tiles(part, program.band))
     threads = thread_count(None)
     with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as cleanup:

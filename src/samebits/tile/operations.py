@@ -55,8 +55,8 @@ def _register_shape(extents: tuple[Extent, ...]) -> Shape:
     raise misuse(f"a register tile has the grid's rows first, then columns or a block, and this is {shown(extents)}")
 
 
-def full(*spans: Span, value: float) -> Tile:
-    """A float32 tile over these spans. Rows alone give rows x 1, and any other span alone 1 x its size."""
+def full(*spans: Span, value: Any) -> Tile:
+    """A float32 tile of one number over these spans. Rows alone give rows x 1, and another span alone 1 x its size."""
     return Tile(constant(value, _register_shape(tuple(range_of(span).extent for span in spans))))
 
 

@@ -156,16 +156,6 @@ class Program:
         ]
         return hashlib.sha256(repr(([x[1:] for x in self.arrays], self.grid, steps)).encode()).hexdigest()
 
-    def extents(self, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], int, int]:
-        """The grid's batches, rows and columns for arrays of these shapes."""
-        known = sizes(shapes)
-        *batches, rows, columns = (
-            max(0, 1 if x is None else evaluate(x, known)) for x in (*self.grid.batches, *self.grid[1:])
-        )
-        if math.prod(batches) * -(-rows // 16) * -(-columns // 16) > MAX_INDEX // 2:
-            raise BadValue(f"a grid of {(*batches, rows, columns)} has too many tiles; the limit is about 2^30")
-        return tuple(batches), rows, columns
-
 
 def operand_shape(mma: Op, which: int) -> Shape:
     x, y = mma.inputs[which].shape
@@ -179,10 +169,7 @@ def sizes(shapes: Sequence[Sequence[int]]) -> dict[Expression, int]:
 def evaluate(x: Expression, known: Mapping[Expression, int]) -> int:
     if isinstance(x, int):
         return x
-    value = INDEX_OPERATORS[x[0]](evaluate(x[1], known), evaluate(x[2], known)) if x[0] in INDEX_OPERATORS else known[x]
-    if abs(value) > MAX_INDEX:
-        raise BadValue(f"sizes and indices in a kernel must stay below {MAX_INDEX:,}, and one is {value:,}")
-    return value
+    return INDEX_OPERATORS[x[0]](evaluate(x[1], known), evaluate(x[2], known)) if x[0] in INDEX_OPERATORS else known[x]
 
 
 def leaves(x: object) -> Iterator[tuple[Any, ...]]:

@@ -1,5 +1,7 @@
 """The types of a program: arrays, and tiles in global memory, shared memory and registers."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -20,13 +22,32 @@ def shown(shape: tuple[Extent, ...]) -> str:
     return " x ".join(map(str, shape)) or "1"
 
 
+class _Dtype(Format):
+    """A format that also equals its names, and NumPy's and PyTorch's types."""
+
+    __hash__ = Format.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return as_format(other).name == self.name
+        except SamebitsError:
+            return False
+
+
+@functools.cache
+def _comparable(element: Element) -> Any:
+    if isinstance(element, Format):
+        return _Dtype(*(getattr(element, each.name) for each in dataclasses.fields(element)))
+    return element
+
+
 class Global(Traced):
     """An array that the kernel was called with. Its `dtype`, `ndim` and `layout` are known while tracing, and its
     `shape` when the kernel runs."""
 
     def __init__(self, number: int, type: ArrayType) -> None:
         self._number, self._name = number, type.name
-        self.dtype, self.ndim, self.layout = type.format, type.dimensions, type.layout
+        self.dtype, self.ndim, self.layout = _comparable(type.format), type.dimensions, type.layout
         self.shape = tuple(Index(("size", number, axis)) for axis in range(self.ndim))
 
     def __repr__(self) -> str:
@@ -43,7 +64,7 @@ class Global(Traced):
         indices = key[: len(key) - len(ranges)]
         if len(ranges) > 2 or any(isinstance(x, Span) for x in indices):
             raise misuse("spans index the last two axes or the last; permute the array before the call")
-        if any(isinstance(x, int) and x < 0 for x in indices):
+        if any(isinstance(x, int | np.integer) and x < 0 for x in indices):
             raise misuse("indices do not count from the end")
         return GlobalTile(self, Window(self._number, tuple(map(expression, indices)), tuple(ranges)))
 
@@ -74,7 +95,7 @@ class SharedTile(Value, _InMemory):
     """An operand of `mma` in shared memory, laid out as its array is."""
 
     def __init__(self, op: Op, layout: Layout, transposed: bool = False) -> None:
-        self._op, self._transposed, self.dtype, self.layout = op, transposed, op.element, layout
+        self._op, self._transposed, self.dtype, self.layout = op, transposed, _comparable(op.element), layout
         self.shape: Shape = (op.shape[1], op.shape[0]) if transposed else op.shape
 
     def __repr__(self) -> str:
@@ -97,7 +118,7 @@ class Tile(Value):
     """
 
     def __init__(self, op: Op) -> None:
-        self._op, self.shape, self.dtype = op, op.shape, op.element
+        self._op, self.shape, self.dtype = op, op.shape, _comparable(op.element)
 
     def __repr__(self) -> str:
         return f"<a register {shown(self.shape)} tile of {self.dtype}>"
@@ -172,14 +193,16 @@ def constant(value: object, shape: Shape = (1, 1)) -> Op:
 def _operand(x: object, whole: bool) -> Op:
     if isinstance(x, Tile):
         return x._op
-    if isinstance(x, Index) or (whole and isinstance(x, int | np.integer)):
+    if whole and isinstance(x, Index | int | np.integer):
         return current().add("index", (), expression(x), (1, 1), "int32")
+    if isinstance(x, Index):
+        return _operand(x.to(FP32), whole)
     return constant(x)
 
 
 def elementwise(name: str, *operands: object) -> Tile:
     operation, chooses = OPERATIONS[name], name == "where"
-    whole = any(isinstance(x, Index) or (isinstance(x, Tile) and x.dtype == "int32") for x in operands)
+    whole = any(isinstance(x, Tile) and x.dtype == "int32" for x in operands)
     inputs = tuple(_operand(x, whole) for x in operands)
     if chooses and inputs[0].element != "bool":
         raise misuse(f"the condition must be a mask, such as a comparison gives, not {inputs[0].element}")

@@ -1,20 +1,19 @@
-"""Running a Python function once to learn its operations.
-
-A loop's body runs twice. Where the second pass reads a tile of the first in place of one from before the loop, the loop
-carries that tile, so plain assignment means what it does in Python.
-"""
+"""Running a Python function once to learn its operations."""
 
 import contextlib
 import contextvars
 import itertools
 import linecache
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from samebits.formats.format import FP32
+from samebits.errors import SamebitsError
+from samebits.formats.format import FP32, Format, as_format
+from samebits.tile import loops
 from samebits.tile.program import (
     ArrayType,
     Element,
@@ -70,6 +69,10 @@ class Traced:
     def __array__(self, *_: object, **__: object) -> Any:
         raise misuse("NumPy cannot take a tile; use the tile module's functions")
 
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> Any:
+        raise misuse("PyTorch cannot take a tile; use the tile module's functions")
+
     if not TYPE_CHECKING:  # or type checkers would allow any name
 
         def __getattr__(self, name):
@@ -98,7 +101,7 @@ class Trace:
             raise misuse("this tile is from another kernel, or from a loop that does not carry it from step to step")
         if any(x[0] == "step" and not (self.loop and self.loop.detail[0] == x[1]) for x in leaves(detail)):
             raise misuse("a loop's counter has no value outside its loop")
-        frame = _caller()
+        frame, element = _caller(), as_format(element.name) if isinstance(element, Format) else element
         for name, value in frame.f_locals.items():
             if isinstance(value, Value) and not value._op.name:
                 value._op.name = name
@@ -112,11 +115,15 @@ class Trace:
             raise misuse("tile.range loops cannot nest, or be left early; a Python range inside one is unrolled")
         start = len(self.ops)
         self.loop = loop = self.add("loop", (), (start, steps), (1, 1), FP32)
+        variables = [self._variables()]
         yield ("step", start)
         middle = len(self.ops)
+        variables.append(self._variables())
         yield ("step", start)
+        variables.append(self._variables())
         first, second = self.ops[start + 1 : middle], self.ops[middle:]
-        carried = _carried(loop, first, second)
+        carried = loops.carried(loop, first, second)
+        loops.check_variables(loop, variables, dict(zip(first, second, strict=True)), list(carried))
         nexts = tuple(after for _, after in carried)
         for op, twin in zip(first, second, strict=True):
             del self._visible[op], self._visible[twin]
@@ -124,6 +131,20 @@ class Trace:
                 self._visible[twin] = list(carried.values())[nexts.index(op)]
         end = Op("end", nexts, tuple(carried.values()), (1, 1), FP32, loop.line, loop=loop)
         self.ops[start:], self.loop = [*carried.values(), loop, *first, end], None
+
+    def _variables(self) -> loops.Variables:
+        """The caller's, and those in its lists, tuples and dicts."""
+        found: dict[str, object] = {}
+        waiting = [(name, x, 0) for name, x in _caller().f_locals.items()]
+        for name, x, depth in waiting:
+            if isinstance(x, Value):
+                found[name] = self._visible.get(x._op, x._op)
+            elif isinstance(x, Traced | int | float):
+                found[name] = repr(vars(x) if isinstance(x, Traced) else x)
+            elif isinstance(x, list | tuple | dict) and depth < 2 and len(x) <= MAX_OPS:
+                items = x.items() if isinstance(x, dict) else enumerate(x)
+                waiting += [(f"{name}[{key!r}]", each, depth + 1) for key, each in items]
+        return found
 
     def program(self, name: str, line: Line) -> Program:
         if self.loop:
@@ -144,31 +165,6 @@ def _apart(one: Window, other: Window) -> bool:
         x.extent == y.extent and x.block != y.block and isinstance(x.block, int) and isinstance(y.block, int)
         for x, y in zip(*places, strict=True)
     )
-
-
-def _carried(loop: Op, first: list[Op], second: list[Op]) -> dict[tuple[Op, Op], Op]:
-    """A `carried` operation for each first and next value. The first pass is changed to read them."""
-    unlike = "each step must do the same; a loop carries only register tiles, which start with their shape and type"
-    carried: dict[tuple[Op, Op], Op] = {}
-    twins = dict(zip(first, second, strict=False))
-    for op, twin in twins.items():
-        if any(getattr(op, x) != getattr(twin, x) for x in ("kind", "detail", "shape", "element")):
-            raise Misuse.at(op.line, unlike)
-        inputs = list(op.inputs)
-        for place, (before, after) in enumerate(zip(op.inputs, twin.inputs, strict=False)):
-            if twins.get(before, before) is after:
-                continue
-            alike = (before.shape, before.element) == (after.shape, after.element)
-            if before in twins or after not in twins or not alike or "stage" in (before.kind, after.kind):
-                raise Misuse.at(op.line, unlike)
-            new = Op("carried", (before,), None, before.shape, before.element, loop.line, before.name)
-            inputs[place] = carried.setdefault((before, after), new)
-        if len(op.inputs) != len(twin.inputs):
-            raise Misuse.at(op.line, unlike)
-        op.inputs = tuple(inputs)
-    if len(first) != len(second):
-        raise Misuse.at(loop.line, unlike)
-    return carried
 
 
 def _needed(ops: list[Op]) -> tuple[Op, ...]:
@@ -198,5 +194,12 @@ def tracing(arrays: tuple[ArrayType, ...]) -> Iterator[Trace]:
     token = _current.set(trace := Trace(arrays))
     try:
         yield trace
+    except (TypeError, AttributeError) as error:  # such as for a name or an argument from another language
+        if isinstance(error, SamebitsError):
+            raise
+        theirs = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_PACKAGE)]
+        if not theirs:
+            raise
+        raise Misuse.at(Line(theirs[-1].filename, theirs[-1].lineno or 0, theirs[-1].line or ""), str(error)) from error
     finally:
         _current.reset(token)

@@ -13,6 +13,7 @@ from samebits.runtime.functions import Arguments, Function, tensor_map
 from samebits.tile.arrays import ALIGNMENT, Memory
 from samebits.tile.cuda.emitter import Emitter, TensorMap
 from samebits.tile.cuda.target import Target
+from samebits.tile.extents import extents
 from samebits.tile.program import ArrayType, Program
 from samebits.tile.schedule import Schedule, Unfit
 
@@ -62,7 +63,7 @@ class Launch:
         self.schedule, self._device, self._program = schedule, device, program
         self._emitter, self._function = _loaded(device, target, program, schedule)
         self._memories = list(map(Memory.of, tensors))
-        batches, rows, columns = program.extents([x.shape for x in self._memories])
+        batches, rows, columns = extents(program, [x.shape for x in self._memories])
         down = -(-rows // (schedule.rows * schedule.cluster[0] * (2 if program.band else 1)))
         clusters = math.prod(batches) * down * -(-columns // (schedule.columns * schedule.cluster[1]))
         waves = -(-clusters * schedule.blocks // self._function.resident) if schedule.persistent and clusters else 1

@@ -115,7 +115,7 @@ struct Grid {
   INLINE bool next() {
     const unsigned height = FOLDED ? (down + 1) / 2 : down, place = item % (height * across);
     if (item >= count * height * across) return false;
-    const unsigned strip = place / (GROUP * across), within = place - strip * GROUP * across;
+    const unsigned strip = place / across / GROUP, within = place - strip * GROUP * across;
     const unsigned deep = min(GROUP, height - strip * GROUP), rank = blockIdx.x % CLUSTER;
     unsigned i = strip * GROUP + within % deep, j = strip % 2 ? across - 1 - within / deep : within / deep;
     batch = item / (height * across);

@@ -125,12 +125,13 @@ class Wgmma(Emitter):
             self.write(*(f"{self._ring(ring)}.prepare();" for ring in self.rings))
         self.write("start();")
         with self.block(f"if (warp >= {warps})"):
-            self.write(*[f"shrink_to<{self.loader_registers}>();"] * bool(self.loader_registers))
+            if self.loader_registers:
+                self.write(f"shrink_to<{self.loader_registers}>();")
             with self.block(f"if (warp == {warps} && elected())"):
                 with self.tiles():
                     self._produce(None)
                 self.write(*(f"{self._ring(ring)}.drain();" for ring in self.rings))
-        with self.block(self.lines.pop().strip() + " else"):
+        with self.block("else"):
             self._consume()
 
     def _produce(self, loop: Op | None) -> None:
@@ -153,13 +154,15 @@ class Wgmma(Emitter):
             self.write(f"fetch<{op.element}, {sharers}, {apart}>({tile}, {slot}.full, {name}, {place});")
 
     def _consume(self) -> None:
-        self.write(*[f"grow_to<{self.own_registers}>();"] * bool(self.loader_registers))
+        if self.loader_registers:
+            self.write(f"grow_to<{self.own_registers}>();")
         if self._sent:
             self.write(f"Outbox<{self._buffers}> outbox{{memory + {self._outbox} + warp * {self._buffers * _BUFFER}}};")
         with self.tiles():
             self.compute()
             self._finish(len(self._started))
-        self.write(*["outbox.drain();"] * bool(self._sent))
+        if self._sent:
+            self.write("outbox.drain();")
 
     def _finish(self, count: int) -> None:
         """Waits for the oldest products."""
@@ -218,9 +221,8 @@ class Wgmma(Emitter):
     def _runs_on(self, loop: Op) -> bool:
         """Whether a step's products can run on into the next: they only add shared tiles into what the loop carries."""
         end, products = self.program.ends[loop], [op for op in self.program.of_kind("mma") if op.loop is loop]
-        unmoved = {
-            self.name_of(x) for x, y in zip(end.detail, end.inputs, strict=True) if self.name_of(x) == self.name_of(y)
-        }
+        moves = [(self.name_of(x), self.name_of(y)) for x, y in zip(end.detail, end.inputs, strict=True)]
+        unmoved = {to for to, source in moves if to == source} - {source for to, source in moves if to != source}
         simple = all(op.inputs[0].kind == "stage" and self.name_of(op) in unmoved for op in products)
         return simple and self.schedule.stages > 1 and len(self._started) == len(products) > 0
 
@@ -242,7 +244,8 @@ class Wgmma(Emitter):
         else:
             self.write(f"{self.type_of(op)} {self.name_of(op)};")
         self._receive(op)
-        self.write(*[f"pin({self.name_of(a)});"] * (a.kind != "stage"))
+        if a.kind != "stage":
+            self.write(f"pin({self.name_of(a)});")
         name, (rows, columns) = self.name_of(op), self.counts(op)
         call = f"multiply<{self._instruction(op, k)}, {steps}, {str(adds).lower()}>({name}, "
         call += f"{self.operand(op, 0, 'group * 64')}, {self.operand(op, 1, '0')}"
