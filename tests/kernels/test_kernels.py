@@ -146,7 +146,7 @@ def test_they_are_operators_that_torch_can_check_and_compile(torch, tensors):
 def test_compiling_never_keeps_a_stale_activation(torch):
     one = torch.ones(1, 1).half()
     compiled = torch.compile(lambda x, f: gemm(x + 0, x, activation=f, gpu="h100") + 0, backend="eager")
-    scalings = map(lambda c: lambda x: x * c, (2.0, 3.0, 2.0))  # noqa: C417
+    scalings = map(lambda c: lambda x: x * c, (2.0, 3.0, 2.0))
     assert [compiled(one, each).item() for each in scalings] == [2, 3, 2]
 
 
