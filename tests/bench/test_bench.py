@@ -19,7 +19,7 @@ SAMPLE = Path(__file__).parent / "version1.json"
 class Host:
     """Runs each job as it is asked to, and gives the n-th n seconds."""
 
-    gpu, device = "h100", "cpu"
+    gpu, device, card = "h100", "cpu", None
 
     def __init__(self):
         self.torch = pytest.importorskip("torch")
@@ -45,7 +45,8 @@ class Host:
 
 def measured(suite, shape, function, which=0):
     problem = suites.problems(suite, [shape])[which]
-    return harness.measure(Host(), suite, problem, function=function, rounds=3, seed=1)
+    host = Host()
+    return harness.measure(host, suite, problem, suites.contenders(problem, "h100", "cpu", function), rounds=3, seed=1)
 
 
 def test_a_known_plan_passes_by_bits_and_another_by_the_bound():
@@ -184,7 +185,7 @@ def test_the_command_saves_what_it_prints(tmp_path, monkeypatch, capsys):
         ("--function torch:mm", "need a suite"),
         ("gemm --function math:pi", "not a function"),
         ("gemm -o nowhere/x.json", "folder does not exist"),
-        ("--read x.json --tune", "only suites"),
+        ("--read x.json --tune", "takes no flags"),
         (f"--read {SAMPLE} attention", "has no attention suite"),
         ("--read nowhere.json", "No such file"),
     ],

@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits.formats.arrays import to_numpy
 from samebits.formats.format import type_name
-from samebits.tile import Schedule
+from samebits.tile import Chiplet, Hilbert, Schedule
 from samebits.tile.cuda.target import Target
 from samebits.tile.schedule import Unfit
 from tests.helpers import bits
@@ -20,10 +20,10 @@ from tests.tile import programs
 INSTRUCTIONS = ("wgmma", "mma")
 SCHEDULES = {
     "wgmma": [
-        Schedule(64, 16, 1, 4, swizzle=32, group=1),
+        Schedule(64, 16, 1, 4, swizzle=32, order="row-major"),
         Schedule(128, 256, 4, 8, (2, 1)),
-        Schedule(128, 128, 2, 8, group=3),
-        Schedule(256, 128, 3, 8, (1, 2), 64),
+        Schedule(128, 128, 2, 8, order=Hilbert()),
+        Schedule(256, 128, 3, 8, (1, 2), 64, Chiplet(2, 1, 2)),
         Schedule(192, 96, 3, 12, persistent=False),
         Schedule(64, 64, 5, 4, (2, 2)),
         Schedule(64, 64, 2, 4, (2, 1), 64),
@@ -32,7 +32,7 @@ SCHEDULES = {
     "mma": [
         Schedule(16, 16, 1, 1, swizzle=32),
         Schedule(128, 128, 2, 8, swizzle=64, persistent=False),
-        Schedule(64, 96, 3, 4, group=2),
+        Schedule(64, 96, 3, 4, order=Chiplet(3, 2, 4)),
         Schedule(128, 64, 6, 4),
     ],
 }

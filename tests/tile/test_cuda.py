@@ -167,7 +167,7 @@ def test_a_schedule_that_cannot_run_says_why(name, target, schedule, words):
         {"cluster": 2},
         {"cluster": (4, 4)},
         {"swizzle": 16},
-        {"group": 1.5},
+        {"order": "spiral"},
         {"persistent": "no"},
     ],
 )
@@ -185,7 +185,7 @@ def test_what_a_target_lacks():
     with pytest.raises(BadValue, match="use mma on sm_89"):
         kernel.source(*arguments, target="sm_89", instruction="wgmma")
     with pytest.raises(Unavailable, match="sm_80 or later"):
-        Target.of("sm_75", None, 65536, 40)
+        Target.of("sm_75", None, 65536, None)
 
 
 def test_a_program_that_fits_under_no_schedule():
@@ -216,7 +216,7 @@ def test_a_tuned_choice_is_kept_and_a_damaged_one_ignored(tmp_path, monkeypatch)
         return tuner.Choice(types.SimpleNamespace(name="H100"), Target.named("sm_90a"), program, [(size, size)] * 3)
 
     assert choice(64).read() is None
-    choice(64).write(chosen := Schedule(64, 32, 5, 4, (2, 1)))
+    choice(64).write(chosen := Schedule(64, 32, 5, 4, (2, 1), order=tile.Chiplet(3, 5)))
     assert (choice(64).read(), choice(65).read()) == (chosen, None)
     whole = choice(64).path.read_text()
     for text in ("", whole[:-9], "[]", "[" * 10**5, whole.replace("32", "33"), json.dumps({"schedule": {"rows": 16}})):

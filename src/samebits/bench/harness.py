@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import math
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,9 +19,11 @@ from samebits.errors import BadValue, Unavailable, optional
 from samebits.formats.arrays import is_tensor
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, format_of, type_name
+from samebits.models.throughput import Design
 from samebits.runtime import cuda, nvrtc, timing
 from samebits.runtime.timing import Job
 from samebits.tile import tuning
+from samebits.tile.cuda.launch import card_of
 
 _TURN_SECONDS = 4e-3
 _WARM_SECONDS = 1.2  # a GPU under load lowers its clocks in about this time
@@ -37,10 +39,10 @@ class Machine:
         self.torch = torch = optional("torch", "torch")
         if not torch.cuda.is_available() or torch.version.hip:
             raise Unavailable("this needs an NVIDIA GPU that PyTorch can use; --read prints a saved result without one")
-        self._live, self._gpu = Live(), cuda.device(torch.cuda.current_device())
-        self.device, self.gpu = torch.device("cuda", self._gpu.index), self._gpu.architecture
+        self._live, self.driver = Live(), cuda.device(torch.cuda.current_device())
+        self.device, self.gpu = torch.device("cuda", self.driver.index), self.driver.architecture
         self.copies, self.graphed, self.interleaved = timing.copies_past_cache, timing.graphed, timing.interleaved
-        self.wait = torch.cuda.synchronize
+        self.wait, self.card = torch.cuda.synchronize, card_of(self.driver)
 
     def kernels(self, jobs: Sequence[Job]) -> list[tuple[str, ...]]:
         def marked(job: Job) -> None:
@@ -52,18 +54,18 @@ class Machine:
 
     def clocks(self) -> dict[str, float]:
         found = {
-            "multiprocessor MHz": self._gpu.reading("ClockInfo", _NVML_SM),
-            "memory MHz": self._gpu.reading("ClockInfo", _NVML_MEMORY),
-            "milliwatts": self._gpu.reading("PowerUsage"),
-            "milliwatts allowed": self._gpu.reading("EnforcedPowerLimit"),
+            "multiprocessor MHz": self.driver.reading("ClockInfo", _NVML_SM),
+            "memory MHz": self.driver.reading("ClockInfo", _NVML_MEMORY),
+            "milliwatts": self.driver.reading("PowerUsage"),
+            "milliwatts allowed": self.driver.reading("EnforcedPowerLimit"),
         }
         return {name: value for name, value in found.items() if value is not None}
 
     def provenance(self) -> dict[str, str]:
         found = {
-            "device": self._gpu.name,
+            "device": self.driver.name,
             "architecture": self.gpu,
-            "driver": cuda.driver_release() or self._gpu.driver,
+            "driver": cuda.driver_release() or self.driver.driver,
         }
         found |= {"library": self._live.library, "NVRTC": nvrtc.release()}
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -102,7 +104,9 @@ class _Entry:
         if self.passing:
             reused = all(is_tensor(x) and x.data_ptr() == self.outputs[-1].data_ptr() for x in self.outputs[::-1])
             wanted = list(expected.items())[reused - 2 :]
-            verdicts = [_verdict(problem, self.outputs[n], each, self.name == suites.OURS) for n, each in wanted]
+            verdicts = [
+                _verdict(problem, self.outputs[n], each, self.name.startswith(suites.OURS)) for n, each in wanted
+            ]
             self.check, self.detail = max(verdicts, key=lambda verdict: ("bits", "bound", "failed").index(verdict[0]))
 
     def judge_sharply(self, problem: Problem, inputs: Sequence[Any], expected: Expected) -> None:
@@ -135,14 +139,16 @@ def measure(
     machine: Machine,
     suite: str,
     problem: Problem,
+    contenders: Mapping[str, Callable[..., Any]],
     *,
-    function: Callable[..., Any] | None = None,
+    designs: Mapping[str, Design] | None = None,
     rounds: int,
     seed: int,
     tune: bool = False,
     graphs: bool = True,
 ) -> Measurement:
-    """The outputs that are judged are those of the timed calls, which find them filled with NaN."""
+    """The outputs that are judged are those of the timed calls, which find them filled with NaN. With `designs`,
+    the clock is also timed in each round, for the models."""
     torch, rng = machine.torch, np.random.default_rng(seed)
     generator = torch.Generator(machine.device).manual_seed(seed)
 
@@ -156,9 +162,8 @@ def measure(
     size = sum(x.nbytes for x in sets[0]) + math.prod(problem.result[0]) * problem.result[1].word.itemsize
     sets += [new_inputs() for _ in range(machine.copies(size) - 1)]
     expected = {n: problem.expected(sets[n], machine.gpu, rng) for n in (0, len(sets) - 1)}
-    everyone = suites.contenders(problem, machine.gpu, machine.device, function)
-    own = [[x.clone() for x in each] for each in sets] if function else sets  # it may write to them
-    entries = [_Entry(name, each, own if name == suites.YOURS else sets) for name, each in everyone.items()]
+    own = [[x.clone() for x in each] for each in sets] if suites.YOURS in contenders else sets  # it may write to them
+    entries = [_Entry(name, each, own if name == suites.YOURS else sets) for name, each in contenders.items()]
     for entry in entries:
         with tuning() if tune else contextlib.nullcontext():
             entry.attempt(functools.partial(entry.run, len(sets)))
@@ -169,19 +174,27 @@ def measure(
         for entry in bounded:
             entry.judge_sharply(problem, sharp, wanted)
     names = dict(zip(entries, machine.kernels([functools.partial(x.attempt, x.run) for x in entries]), strict=True))
-    seconds, clocks = _timed(machine, entries, len(sets), rounds, rng, graphs)
+    seconds, clocks, megahertz = _timed(machine, entries, len(sets), rounds, rng, graphs, bool(designs))
     for entry in entries:
         entry.judge(problem, expected)
     seconds = {entry: taken for entry, taken in seconds.items() if entry.passing}
-    timings = tuple(Timing(x.name, x.check, x.detail, seconds.get(x, ()), names.get(x, ())) for x in entries)
+    timings = tuple(
+        Timing(x.name, x.check, x.detail, seconds.get(x, ()), names[x], (designs or {}).get(x.name)) for x in entries
+    )
     return Measurement(
-        suite, str(problem), problem.shape, problem.dtype.name, problem.operations, size, timings, clocks
+        suite, str(problem), problem.shape, problem.dtype.name, problem.operations, size, timings, clocks, megahertz
     )
 
 
 def _timed(
-    machine: Machine, entries: Sequence[_Entry], sets: int, rounds: int, rng: np.random.Generator, graphs: bool
-) -> tuple[dict[_Entry, tuple[float, ...]], dict[str, float]]:
+    machine: Machine,
+    entries: Sequence[_Entry],
+    sets: int,
+    rounds: int,
+    rng: np.random.Generator,
+    graphs: bool,
+    clocked: bool,
+) -> tuple[dict[_Entry, tuple[float, ...]], dict[str, float], tuple[float, ...]]:
     def waited(entry: _Entry, job: Job) -> None:
         """Or the next one's time on the host would hide behind this one's on the GPU."""
         entry.attempt(job)
@@ -196,7 +209,7 @@ def _timed(
         return {entry: job for entry, job in made.items() if entry.passing}
 
     if not (trial := jobs(sets)):
-        return {}, {}
+        return {}, {}, ()
     once = np.median(machine.interleaved(list(trial.values()), 1, rng))
     calls = sets * max(1, min(math.ceil(_TURN_SECONDS / once), _MAX_CALLS // sets))
     trial = jobs(calls) if calls > sets else trial
@@ -204,5 +217,6 @@ def _timed(
     machine.interleaved(turns, min(200, int(_WARM_SECONDS / (once * calls / sets * len(turns)))), rng)
     for output in (output for entry in trial if entry.passing for output in entry.outputs):
         output.detach().fill_(math.nan)
-    taken = machine.interleaved(turns, rounds, rng, lambda: clocks.update(machine.clocks())) / calls
-    return {entry: tuple(float(f"{x:.5g}") for x in each) for entry, each in zip(trial, taken.T, strict=True)}, clocks
+    taken = machine.interleaved(turns + [timing.spin] * clocked, rounds, rng, lambda: clocks.update(machine.clocks())).T
+    seconds = {entry: tuple(float(f"{x:.5g}") for x in each / calls) for entry, each in zip(trial, taken, strict=False)}
+    return seconds, clocks, tuple((timing.SPIN_CYCLES / 1e6 / taken[-1]).round().tolist()) if clocked else ()

@@ -1,8 +1,10 @@
 """What a benchmark measured, its statistics, and its file."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,6 +14,8 @@ import numpy as np
 from samebits.atomic import replacing
 from samebits.errors import BadFile, BadValue, SamebitsError
 from samebits.formats.arrays import Array
+from samebits.models.chips import Card
+from samebits.models.throughput import Design
 from samebits.plans.tables import VERSION, check_version, parse
 from samebits.recordings.schema import dumped, loaded
 
@@ -50,11 +54,13 @@ class Timing:
     detail: str
     seconds: tuple[float, ...]
     kernels: tuple[str, ...]
+    design: Design | None = None
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """All the contenders on one problem, in the same rounds. `clocks` were read while they ran."""
+    """All the contenders on one problem, in the same rounds. `clocks` were read while they ran, and in a study,
+    `megahertz` was timed in each round."""
 
     suite: str
     problem: str
@@ -64,14 +70,18 @@ class Measurement:
     bytes: int
     timings: tuple[Timing, ...]
     clocks: dict[str, float]
+    megahertz: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         rounds = {len(each.seconds) for each in self.timings if each.check != "failed"}
+        rounds |= {len(self.megahertz)} - {0}
         if len(rounds) > 1 or not all(0 < count <= MAX_ROUNDS for count in rounds):
             raise BadValue(f"the contenders on {self.problem!r:.40} must have the same 1 to {MAX_ROUNDS} rounds")
         if not all(1e-12 < x < 1e6 for each in self.timings for x in each.seconds):
             raise BadValue(f"{self.problem!r:.40} has seconds that no call takes")
-        if not all(map(math.isfinite, self.clocks.values())):
+        if not (self.timings and self.operations and self.bytes and all(self.shape)):
+            raise BadValue(f"{self.problem!r:.40} has no contenders or no work")
+        if not all(map(math.isfinite, self.clocks.values())) or not all(1 <= x < 1e6 for x in self.megahertz):
             raise BadValue(f"{self.problem!r:.40} has a clock that is no number")
 
     def rate(self, timing: Timing) -> Estimate | None:
@@ -86,23 +96,37 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class BankRow:
+    """What the solver found for one instruction; no banks if that is undetermined. For some further accesses,
+    `expected` has the conflicts that follow from it, and `counted` those that the profiler saw."""
+
+    access: str
+    bytes: int
+    banks: int
+    phases: tuple[str, ...]
+    expected: tuple[int, ...]
+    counted: tuple[int, ...]
+
+    @property
+    def confirmation(self) -> str:
+        agreeing = sum(x == y for x, y in zip(self.expected, self.counted, strict=False))
+        return f"agrees on {agreeing} of {len(self.counted)}" if self.counted else "not asked"
+
+
+@dataclass(frozen=True)
 class Benchmark:
+    """The result of `bench`, or of a study of speed."""
+
     provenance: dict[str, str]
     seed: int
     measurements: tuple[Measurement, ...]
+    card: Card | None = None
+    banks: tuple[BankRow, ...] = ()
 
     @property
     def passed(self) -> bool:
-        return all(timing.check != "failed" for each in self.measurements for timing in each.timings)
-
-    def ratios(self) -> dict[tuple[str, str, str], list[float]]:
-        """The ratios for each suite, first contender and other contender."""
-        found: dict[tuple[str, str, str], list[float]] = {}
-        for each in self.measurements:
-            for timing in each.timings:
-                if ratio := each.ratio(timing):
-                    found.setdefault((each.suite, each.timings[0].contender, timing.contender), []).append(ratio.median)
-        return found
+        solved = all(row.banks and row.expected == row.counted for row in self.banks)
+        return solved and all(timing.check != "failed" for each in self.measurements for timing in each.timings)
 
     def document(self) -> dict[str, object]:
         return {"version": VERSION, "kind": "benchmark", **dumped(self)}
@@ -112,14 +136,25 @@ class Benchmark:
             stream.write(json.dumps(self.document(), allow_nan=False).encode() + b"\n")
 
     @staticmethod
+    def of(document: object) -> "Benchmark":
+        rest = check_version(document)
+        if rest.pop("kind", None) != "benchmark":
+            raise BadValue("it is not a result of `samebits bench` or of a study of speed")
+        return loaded(Benchmark, rest, "the result")  # type: ignore[no-any-return]
+
+    @staticmethod
     def load(path: str | os.PathLike[str]) -> "Benchmark":
-        try:
-            with Path(path).open("rb") as stream:
-                document = check_version(parse(stream.read(MAX_BYTES + 1), MAX_BYTES))
-            if document.pop("kind", None) != "benchmark":
-                raise BadValue("it is not a result of `samebits bench`")
-            return loaded(Benchmark, document, "the result")  # type: ignore[no-any-return]
-        except OSError as error:
-            raise BadFile(f"{path}: {error.strerror or error}") from None
-        except (SamebitsError, ValueError) as error:
-            raise BadFile(f"{path}: {error}") from None
+        with reading(path) as document:
+            return Benchmark.of(document)
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[object]:
+    """A result's JSON. Errors in the block name the file."""
+    try:
+        with Path(path).open("rb") as stream:
+            yield parse(stream.read(MAX_BYTES + 1), MAX_BYTES)
+    except OSError as error:
+        raise BadFile(f"{path}: {error.strerror or error}") from None
+    except (SamebitsError, ValueError) as error:
+        raise BadFile(f"{path}: {error}") from None

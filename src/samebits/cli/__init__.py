@@ -10,7 +10,19 @@ from typing import Annotated, NoReturn
 import typer
 
 from samebits import __version__
-from samebits.cli import benchmarks, catalog, explaining, hardware, plans, probing, products, recordings, studies
+from samebits.cli import (
+    benchmarks,
+    catalog,
+    explaining,
+    hardware,
+    models,
+    plans,
+    probing,
+    products,
+    recordings,
+    reports,
+    studies,
+)
 from samebits.cli.output import remark, take_notes
 from samebits.errors import SamebitsError
 
@@ -24,11 +36,16 @@ for check in (probing.probe, probing.validate, hardware.layout, hardware.doctor)
 app.command(context_settings={"allow_interspersed_args": False})(recordings.record)
 for step in (recordings.replay, recordings.diff, recordings.shrink):
     app.command()(step)
-app.command()(benchmarks.bench)
-study = typer.Typer(help="Experiments on rounding error.")
-for experiment in (studies.multiword, studies.error):
+for measuring in (benchmarks.bench, reports.report):
+    app.command()(measuring)
+study = typer.Typer(help="Experiments on rounding error and on speed.")
+for experiment in (studies.multiword, studies.error, benchmarks.pipeline, benchmarks.order, benchmarks.banks):
     study.command()(experiment)
 app.add_typer(study, name="study")
+modelling = typer.Typer(help="Why a kernel is slow, with no GPU.")
+for question in (models.occupancy, models.gemm, models.banks, models.order):
+    modelling.command()(question)
+app.add_typer(modelling, name="model")
 planning = typer.Typer(help="How PyTorch's kernels order their sums.")
 for action in (plans.show, plans.capture):
     planning.command()(action)

@@ -1,7 +1,7 @@
-"""The `bench` command."""
+"""The commands that time a GPU: `bench`, and the studies of speed."""
 
-import re
-import statistics
+import dataclasses
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,13 +9,20 @@ from typer import Argument, Option
 
 from samebits import __version__
 from samebits.cli import options
-from samebits.cli.output import counted, print_json, print_lines, print_table
+from samebits.cli.output import counted, note, print_json, print_lines, print_table, printable, progress
 from samebits.cli.selection import imported
-from samebits.errors import BadFile, BadValue, amount, listed
+from samebits.errors import BadFile, BadValue, SamebitsError, listed
 from samebits.formats.format import as_format
 
 if TYPE_CHECKING:
-    from samebits.bench.results import Benchmark, Estimate
+    from samebits.bench.harness import Machine
+    from samebits.bench.results import Benchmark, Measurement
+
+Shapes = Annotated[list[str] | None, Option("--shape", help="MxNxK, in place of the study's own.")]
+Rounds = Annotated[int, Option(min=3, max=1000, help="Turns that each contender takes.")]
+Seed = Annotated[int, Option(min=0, max=1 << 62, help="For the inputs, the samples and the order of turns.")]
+Output = Annotated[Path | None, Option("--output", "-o", help="Save the result as JSON.")]
+Read = Annotated[Path | None, Option(help="Print a saved result, with no GPU.")]
 
 
 def bench(
@@ -31,82 +38,154 @@ def bench(
         str | None,
         Option(metavar="MODULE:NAME", help="Time this too: f(a, b), f(a, b, bias) or f(q, k, v, causal=), by suite."),
     ] = None,
-    rounds: Annotated[int, Option(min=3, max=1000, help="Turns that each contender takes.")] = 41,
-    seed: Annotated[int, Option(min=0, max=1 << 62, help="For the inputs, the samples and the order of turns.")] = 0,
+    rounds: Rounds = 41,
+    seed: Seed = 0,
     tune: Annotated[bool, Option("--tune", help="Search schedules for samebits's kernels first.")] = False,
     graphs: Annotated[bool, Option(help="Time CUDA graphs. Without them, the host's time counts too.")] = True,
-    output: Annotated[Path | None, Option("--output", "-o", help="Save the result as JSON.")] = None,
-    read: Annotated[Path | None, Option(help="Print a saved result, or some suites of it, with no GPU.")] = None,
+    output: Output = None,
+    read: Read = None,
     as_json: options.Json = False,
 ) -> int:
     """Time the kernels against the vendor's, or your own against both. Exits with 1 if an output fails its check."""
+    from samebits.bench.harness import measure
+    from samebits.bench.suites import SUITES, contenders, problems
+
+    shapes, names = _shapes(shape), list(dict.fromkeys(suites or SUITES))
+    if (shapes or dtype or function) and not (suites or read):
+        raise BadValue("--shape, --dtype and --function need a suite, such as gemm")
+    if read:
+        return _read(read, suites or [], as_json, any((shapes, dtype, function, tune, output)))
+    work = [(name, each) for name in names for each in problems(name, shapes, as_format(dtype) if dtype else None)]
+    if not callable(yours := imported(function) if function else None) and function:
+        raise BadValue(f"{function[:80]} is not a function")
+
+    def run(machine: "Machine") -> "Iterable[Measurement]":
+        for name, problem in work:
+            entered = contenders(problem, machine.gpu, machine.device, yours)
+            yield measure(machine, name, problem, entered, rounds=rounds, seed=seed, tune=tune, graphs=graphs)
+
+    about = ({} if graphs else {"timing": "calls from Python"}) | ({"yours": function} if function else {})
+    return _finish(_measured(run, len(work), seed, output, about), output, as_json)
+
+
+def pipeline(
+    shape: Shapes = None,
+    rounds: Rounds = 9,
+    seed: Seed = 0,
+    table: Annotated[bool, Option(help="Print every kernel, and not only the models' errors.")] = True,
+    output: Output = None,
+    read: Read = None,
+    as_json: options.Json = False,
+) -> int:
+    """Time GEMMs with 1 to 12 stages, and hold Freitag's formula and our model against them."""
+    from samebits.bench import pipeline as study
+
+    if read:
+        return _read(read, ["pipeline"], as_json, bool(shape or output), table)
+    study.check_shapes(shapes := _shapes(shape) or study.SHAPES)
+    result = _measured(
+        lambda machine: study.pipeline(machine, shapes, rounds, seed, note), len(shapes), seed, output, {}
+    )
+    return _finish(result, output, as_json, table)
+
+
+def order(
+    shape: Shapes = None,
+    rounds: Rounds = 15,
+    seed: Seed = 0,
+    output: Output = None,
+    read: Read = None,
+    as_json: options.Json = False,
+) -> int:
+    """Time one GEMM with its tiles in different orders, beside the cache simulator."""
+    from samebits.bench import pipeline as study
+
+    if read:
+        return _read(read, ["order"], as_json, bool(shape or output))
+    study.check_shapes(shapes := _shapes(shape) or study.ORDER_SHAPES)
+    result = _measured(lambda machine: study.orders(machine, shapes, rounds, seed), len(shapes), seed, output, {})
+    return _finish(result, output, as_json)
+
+
+def banks(
+    simulate: Annotated[
+        str | None, Option(metavar="ARCH", help="Solve a simulated device instead, such as gfx950.")
+    ] = None,
+    profile: Annotated[bool, Option("--profile", help="Confirm it with Nsight Compute's conflict counter.")] = False,
+    seed: Seed = 0,
+    output: Output = None,
+    read: Read = None,
+    as_json: options.Json = False,
+) -> int:
+    """Find shared memory's banks and phases by timing. Exits with 1 if undetermined, or the profiler disagrees."""
+    from samebits.bench import banks as study
+    from samebits.bench.results import Benchmark
+    from samebits.runtime import cuda
+
+    if read:
+        return _read(read, ["banks"], as_json, bool(simulate or profile or output))
+    if simulate and profile:
+        raise BadValue("a simulated device has no profiler")
+    options.check_output(output)
+    with progress("timing"):
+        rows = tuple(study.simulated(simulate, seed) if simulate else study.measured(profile))
+    about = (
+        {"device": f"a simulated {simulate}"}
+        if simulate
+        else {"device": cuda.device(0).name, "driver": cuda.driver_release()}
+    )
+    return _finish(Benchmark({"samebits": __version__} | about, seed, (), None, rows), output, as_json)
+
+
+def _shapes(given: list[str] | None) -> list[tuple[int, ...]]:
+    return (
+        [options.sizes(each, "a shape", "128x4096x4096", (3, 4)) for each in options.items(given, "--shape")]
+        if given
+        else []
+    )
+
+
+def _measured(
+    run: "Callable[[Machine], Iterable[Measurement]]", count: int, seed: int, output: Path | None, about: dict[str, str]
+) -> "Benchmark":
     from samebits.bench import harness
     from samebits.bench.results import Benchmark
-    from samebits.bench.suites import SUITES, problems
 
-    shapes = list(map(_shape, options.items(shape, "--shape"))) if shape else []
-    if read and (shapes or dtype or function or tune or output):
-        raise BadValue("--read prints what was measured, so it takes only suites and --json")
-    if (shapes or dtype or function) and not suites:
-        raise BadValue("--shape, --dtype and --function need a suite, such as gemm")
-    names = list(dict.fromkeys(suites or SUITES))
-    work = [(name, each) for name in names for each in problems(name, shapes, as_format(dtype) if dtype else None)]
-    if read:
-        whole = Benchmark.load(read)
-        if absent := [name for name in suites or () if all(x.suite != name for x in whole.measurements)]:
-            raise BadValue(f"{read} has no {listed(absent)} suite")
-        result = Benchmark(
-            whole.provenance, whole.seed, tuple(x for x in whole.measurements if not suites or x.suite in names)
-        )
-    else:
-        if output and (output.is_dir() or not output.absolute().parent.is_dir()):
-            raise BadFile(
-                f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}"
-            )
-        if not callable(yours := imported(function) if function else None) and function:
-            raise BadValue(f"{function[:80]} is not a function")
-        machine = harness.Machine()
-        measured = tuple(
-            harness.measure(machine, *each, function=yours, rounds=rounds, seed=seed, tune=tune, graphs=graphs)
-            for each in counted("Timing", work, len(work))
-        )
-        how = {"timing": "CUDA graphs" if graphs else "calls from Python"} | ({"yours": function} if function else {})
-        result = Benchmark({"samebits": __version__} | machine.provenance() | how, seed, measured)
-    print_json(result.document()) if as_json else _print(result)
-    if output:
-        result.save(output)
-    return int(not result.passed)
+    options.check_output(output)
+    machine = harness.Machine()
+    measured = tuple(counted("timing", run(machine), count))
+    provenance = {"samebits": __version__} | machine.provenance() | {"timing": "CUDA graphs"} | about
+    return Benchmark(provenance, seed, measured, machine.card)
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9][0-9]{0,6}([xX][1-9][0-9]{0,6}){2,3}", text):
-        raise BadValue(f"a shape is three or four sizes from 1 to 9999999, such as 128x4096x4096, not {text!r:.40}")
-    return tuple(map(int, text.lower().split("x")))
+def _read(path: Path, suites: list[str], as_json: bool, more: bool, table: bool = True) -> int:
+    from samebits.bench.results import Benchmark
+
+    if more:
+        raise BadValue("--read prints what was measured, so it takes no flags that say what to measure or save")
+    whole = Benchmark.load(path)
+    held = {each.suite for each in whole.measurements} | ({"banks"} if whole.banks else set())
+    if absent := [name for name in suites if name not in held]:
+        raise BadValue(f"{path} has no {listed(absent)} suite")
+    kept = tuple(each for each in whole.measurements if not suites or each.suite in suites)
+    try:
+        return _finish(dataclasses.replace(whole, measurements=kept), None, as_json, table)
+    except SamebitsError as error:
+        raise BadFile(f"{path}: {error}") from None
 
 
-def _shown(estimate: "Estimate | None", digits: int) -> str:
-    if estimate is None:
-        return ""
-    digits += 2 * (estimate.median < 10 and not digits)
-    return "{1:.{0}f} [{2:.{0}f}, {3:.{0}f}]".format(digits, *estimate)
+def _finish(result: "Benchmark", output: Path | None, as_json: bool, table: bool = True) -> int:
+    from samebits.bench import summaries
 
-
-def _print(result: "Benchmark") -> None:
-    about = dict.fromkeys(("device", "library", "timing"), "unknown") | result.provenance
-    print_lines(f"{about['device']}, {about['library']}, timed by {about['timing']}; medians [95% intervals]")
-    rows, failures = [], []
-    for each in result.measurements:
-        for place, timing in enumerate(each.timings):
-            where = ("", "") if place else (each.suite, each.problem)
-            rows.append(
-                (*where, timing.contender, timing.check, _shown(each.rate(timing), 0), _shown(each.ratio(timing), 3))
-            )
-            failures += [f"{timing.contender} on {each.problem}: {timing.detail}"] * (timing.check == "failed")
-    print_table(("suite", "problem", "contender", "check", "TFLOP/s", "first / this"), rows)
-    for (suite, first, other), ratios in result.ratios().items():
-        mean, count = statistics.geometric_mean(ratios), amount(len(ratios), "problem")
-        print_lines(
-            f"{suite}: {first} is {mean:.3f}x {other} in geometric mean over {count}, and {min(ratios):.3f}x at least"
-        )
-    for failure in failures:
-        print_lines(failure.replace("\n", " "))
+    try:
+        if as_json:
+            print_json(result.document())
+            return int(not result.passed)
+        parts = [summaries.speeds, *[summaries.pipeline_table] * table, summaries.pipeline_errors, summaries.orders]
+        parts += [summaries.banks, summaries.failures]
+        for part in [summaries.heading(result), *(each for made in parts for each in made(result))]:
+            print_lines(printable(part)) if isinstance(part, str) else print_table(*part)
+        return int(not result.passed)
+    finally:
+        if output:
+            result.save(output)

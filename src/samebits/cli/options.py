@@ -1,11 +1,13 @@
 """Arguments and flags that several commands share."""
 
 import math
+import re
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from samebits.errors import BadValue
+from samebits.errors import BadFile, BadValue
 
 _FILES = "A .npy, .npz, .safetensors, .mat, CSV or text file; FILE:NAME picks one array of several."
 
@@ -51,3 +53,17 @@ def count(text: str, flag: str) -> int:
     if not (1 <= number <= 1e11 and number.is_integer()):
         raise BadValue(f"{flag} must be a whole number from 1 to 1e11, not {text[:40]!r}")
     return int(number)
+
+
+def sizes(text: str, name: str, example: str, counts: tuple[int, ...] = (3,)) -> tuple[int, ...]:
+    parts = re.split("[xX\u00d7]", text.replace(" ", ""))
+    if len(parts) not in counts or not all(re.fullmatch("[1-9][0-9]{0,6}", each) for each in parts):
+        many = " or ".join(("two", "three", "four")[count - 2] for count in counts)
+        raise BadValue(f"{name} is {many} sizes from 1 to 9999999, such as {example}, not {text!r:.40}")
+    return tuple(map(int, parts))
+
+
+def check_output(path: Path | None) -> None:
+    """Before the work whose result it is to hold."""
+    if path and (path.is_dir() or not path.absolute().parent.is_dir()):
+        raise BadFile(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")

@@ -4,13 +4,14 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.text import Text
 
 from samebits.errors import printable as printable
 from samebits.plans.plan import Plan
+from samebits.plans.tables import VERSION
 
 T = TypeVar("T")
 
@@ -47,6 +48,11 @@ def known(plan: Plan) -> str:
 
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_result(kind: str, data: dict[str, Any]) -> None:
+    """JSON that `samebits report` reads."""
+    print_json({"version": VERSION, "kind": kind} | data)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

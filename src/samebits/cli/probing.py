@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import samebits as sb
 from samebits.cli import options
-from samebits.cli.output import counted, print_json, print_lines, print_table, printable, progress
+from samebits.cli.output import counted, print_json, print_lines, print_result, print_table, printable, progress
 from samebits.cli.selection import Selection, imported, worker_count
 from samebits.errors import BadFile, BadValue
 from samebits.formats.format import as_format
@@ -81,7 +81,7 @@ def probe(
     if (found := card.units(probes)) and output:
         write_units(output, found)
     if as_json:
-        print_json(about or {"probes": [each.as_data() for each in probes]})
+        print_result("probe", about or {"probes": [each.as_data() for each in probes]})
     else:
         _print_probes(about, outcomes, probes, findings or len(probes) == 1)
         if output:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import samebits as sb
 from samebits.cli import inputs, options
-from samebits.cli.output import print_json, print_lines, progress, remark
+from samebits.cli.output import print_json, print_lines, print_result, progress, remark
 from samebits.errors import BadFile, BadValue, amount
 from samebits.files.matrices import locate
 from samebits.plans.plan import Plan
@@ -87,7 +87,7 @@ def diff(first: Recorded, second: Recorded, as_json: options.Json = False) -> in
     """Find where two recorded runs first diverge, and why. Exits with 1 if they differ."""
     with progress("comparing"):
         found = sb.diff(first, second)
-    _print(found, as_json)
+    print_result("diff", found.as_data()) if as_json else print_lines(str(found))
     return int(not found.same)
 
 

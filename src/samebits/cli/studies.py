@@ -9,7 +9,7 @@ from typer import Option
 
 from samebits.atomic import replacing
 from samebits.cli import inputs, options
-from samebits.cli.output import figure, note, print_json, print_table, printable, progress
+from samebits.cli.output import figure, note, print_result, print_table, printable, progress
 from samebits.errors import BadFile, BadValue, listed, optional
 from samebits.formats.format import E4M3FNUZ, E5M2FNUZ, Format, as_format, as_rounding
 from samebits.gemm.multiword import MAX_WORDS
@@ -67,7 +67,10 @@ def multiword(
 
     evidence = {name: {f.name: units[name].evidence for f, units in runs.items() if name in units} for name in names}
     if as_json:
-        print_json({"rounding": rounding, "seed": seed, "evidence": evidence, "points": [p._asdict() for p in points]})
+        print_result(
+            "multiword",
+            {"rounding": rounding, "seed": seed, "evidence": evidence, "points": [p._asdict() for p in points]},
+        )
         return
     rows: dict[tuple[str, int, int], dict[str, str]] = {}
     for p in points:
@@ -116,7 +119,7 @@ def error(
     with progress(f"multiplying as {gpu}"):
         found = break_down(x, y, unit, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads)
     if as_json:
-        print_json({"gpu": gpu, "unit": as_table(unit), **dataclasses.asdict(found), "out": found.out.name})
+        print_result("error", {"gpu": gpu, "unit": as_table(unit), **dataclasses.asdict(found), "out": found.out.name})
         return
     print(f"{unit.name} ({unit.evidence}), result in {found.out}\n")
     figures = [(name, *map(figure, dataclasses.astuple(part))) for name, part in found.errors.items()]

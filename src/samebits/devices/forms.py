@@ -1,9 +1,7 @@
 """The forms of each vendor's matrix instructions, and the layouts that are known for them."""
 
-import ast
 import functools
 import itertools
-import operator
 import re
 import tomllib
 from collections.abc import Iterator
@@ -14,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from samebits.devices.device import Formats
+from samebits.errors import BadValue
 from samebits.formats.format import FP16, as_format
+from samebits.models.formulas import evaluated
 from samebits.units.layout import AXES, Fragment, Layout
 
 _DATA = Path(__file__).parent / "data"
-_OPERATORS = {ast.Add: operator.add, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod}
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def known_layout(form: Form, architecture: str = "") -> tuple[Layout, str] | Non
     """With where it is from. If an architecture is given, one that is only known for another is not known."""
     for table in _layouts():
         if re.fullmatch(table["forms"], form.name) and architecture in ("", table.get("architecture", architecture)):
-            return Layout(*(_fragment(form, operand, table[operand]) for operand in AXES)), table["source"]
+            return Layout(*(fragment(form, operand, table[operand]) for operand in AXES)), table["source"]
     return None
 
 
@@ -95,15 +94,11 @@ def _layouts() -> Any:
     return tomllib.loads((_DATA / "layouts.toml").read_text("utf-8"))["layouts"]
 
 
-def _fragment(form: Form, operand: str, formulas: list[str]) -> Fragment:
+def fragment(form: Form, operand: str, formulas: list[str]) -> Fragment:
     lane, e = np.indices(form.slots(operand))
     names = {"lane": lane, "e": e, "P": form.per_register(operand), "E": e.shape[1]}
-
-    def value(node: Any) -> Any:
-        if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
-        return names[node.id] if isinstance(node, ast.Name) else node.value
-
-    first, second, product = (value(ast.parse(text, mode="eval").body) + 0 * e for text in [*formulas, "0"][:3])
+    first, second, product = found = [evaluated(text, names) for text in [*formulas, "0"][:3]]
+    if any(x.shape != e.shape or x.min() < 0 or x.max() >= max(form.m, form.n, form.k, form.products) for x in found):
+        raise BadValue(f"the layout of {form.name} has places outside its matrices")
     places = dict(zip(("product", *AXES[operand]), (product, first, second), strict=True))
     return Fragment(places, form.per_register(operand))

@@ -35,7 +35,11 @@ def from_table(record: type[T], table: object) -> T:
         raise BadValue(f"{where} must be an object, not {table!r:.40}")
     check_keys(table, [field.name for field in fields], where)
     for field in fields:
-        if field.default is dataclasses.MISSING and field.name not in table:
+        if (
+            field.default is dataclasses.MISSING
+            and field.default_factory is dataclasses.MISSING
+            and field.name not in table
+        ):
             raise BadValue(f"{where} lacks the key {field.name!r}")
     return record(**table)
 

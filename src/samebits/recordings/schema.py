@@ -36,8 +36,8 @@ def dumped(x: Any) -> Any:
     return [dumped(each) for each in x] if isinstance(x, tuple | list) else x
 
 
-def loaded(kind: Any, x: Any, name: str) -> Any:
-    """Whole numbers are counts, from 0 to 2^62."""
+def loaded(kind: Any, x: Any, name: str, lenient: bool = False) -> Any:
+    """Whole numbers are counts, from 0 to 2^62. If `lenient`, keys that a record lacks are passed over."""
     if type(x) is kind and (kind is not int or 0 <= x <= _LARGEST):
         return x
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -48,16 +48,17 @@ def loaded(kind: Any, x: Any, name: str) -> Any:
     elif origin is typing.Literal:
         check_choice(name, x, parts)
     elif origin in (types.UnionType, typing.Union):
-        return loaded(type(x) if type(x) in parts else parts[0], x, name)
+        return loaded(type(x) if type(x) in parts else parts[0], x, name, lenient)
     elif origin is tuple and isinstance(x, list):
-        return tuple(loaded(parts[0], each, name) for each in x)
+        return tuple(loaded(parts[0], each, name, lenient) for each in x)
     elif origin is dict and isinstance(x, dict):
-        return {loaded(parts[0], key, name): loaded(parts[1], value, f"{key:.40}") for key, value in x.items()}
+        return {loaded(parts[0], key, name): loaded(parts[1], value, f"{key:.40}", lenient) for key, value in x.items()}
     elif kind in _OWN_FORMS:
         return _OWN_FORMS[kind][1](x)
     elif dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(x, dict):
         hints = _hints(kind)
-        return tables.from_table(kind, {k: loaded(hints[k], v, k) if k in hints else v for k, v in x.items()})
+        known = {key: loaded(hints[key], value, key, lenient) for key, value in x.items() if key in hints}
+        return tables.from_table(kind, known if lenient else x | known)
     else:
         raise BadValue(f"{name} cannot be {x!r:.40}")
     return x

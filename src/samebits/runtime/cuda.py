@@ -22,6 +22,10 @@ _ATTRIBUTES = (
     "COMPUTE_CAPABILITY_MINOR",
     "MULTIPROCESSOR_COUNT",
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "CLOCK_RATE",
+    "MEMORY_CLOCK_RATE",
+    "GLOBAL_MEMORY_BUS_WIDTH",
+    "L2_CACHE_SIZE",
 )
 
 
@@ -43,9 +47,10 @@ class Device:
         except (RuntimeError, OSError) as error:
             reason = str(error) if " gave CUDA_" in str(error) else "NVIDIA's driver is not installed"
             raise Unavailable(f"CUDA found no GPU: {reason}") from None
-        major, minor, self.multiprocessors, self.shared_limit = (
+        major, minor, self.multiprocessors, self.shared_limit, kilohertz, memory_kilohertz, bus, self.l2 = (
             call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle) for name in _ATTRIBUTES
         )
+        self.megahertz, self.gigabytes = kilohertz // 1000, memory_kilohertz * bus // 4_000_000  # the last, a second
         texts = (call(name, 128, handle) for name in ("cuDeviceGetName", "cuDeviceGetPCIBusId"))
         self.name, self.bus = (text.partition(b"\0")[0].decode(errors="replace") for text in texts)
         self.index, self.architecture = index, f"sm_{major}{minor}"
@@ -183,8 +188,7 @@ def driver_release() -> str:
 @functools.cache
 def disassembler() -> str | None:
     """The toolkit's nvdisasm, or that of NVIDIA's wheel."""
-    wheels = (path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin"))
-    folders = [*map(str, wheels), os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    folders = [*map(str, nvrtc.toolkit_folders("bin")), os.environ.get("PATH", "")]
     return shutil.which("nvdisasm", path=os.pathsep.join(folders))
 
 

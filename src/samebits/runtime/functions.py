@@ -29,13 +29,13 @@ class Arguments:
 
 
 class Function:
-    """A kernel whose blocks are in one line, with `resident` of them running at once.
+    """A kernel, of whose blocks `resident` run at once.
 
     An `early` one may start before the kernel ahead of it has ended, and must itself wait by griddepcontrol.
     """
 
     def __init__(
-        self, device: Device, code: bytes, name: str, threads: int, shared: int, cluster: int, early: bool
+        self, device: Device, code: bytes, name: str, threads: int, shared: int, cluster: int = 1, early: bool = False
     ) -> None:
         self._device, self._threads, self._shared, self._early = device, threads, shared, early
         names = nvrtc.bindings("driver").CUfunction_attribute
@@ -54,10 +54,10 @@ class Function:
                 each = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", handle, threads, shared)
                 self.resident = each * device.multiprocessors
 
-    def _configured(self, blocks: int, stream: int) -> Any:
+    def _configured(self, blocks: int | tuple[int, int], stream: int) -> Any:
         driver = nvrtc.bindings("driver")
         made, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
-        made.gridDimX, made.gridDimY, made.gridDimZ = blocks, 1, 1
+        made.gridDimX, made.gridDimY, made.gridDimZ = (blocks, 1, 1) if isinstance(blocks, int) else (*blocks, 1)
         made.blockDimX, made.blockDimY, made.blockDimZ = self._threads, 1, 1
         made.sharedMemBytes, made.hStream = self._shared, driver.CUstream(stream)
         if self._early:
@@ -66,7 +66,7 @@ class Function:
             made.attrs, made.numAttrs = [early], 1
         return made
 
-    def start(self, blocks: int, stream: int, arguments: Arguments) -> None:
+    def start(self, blocks: int | tuple[int, int], stream: int, arguments: Arguments) -> None:
         launch = "cuLaunchKernelEx", self._configuration(blocks, stream), self._handle, arguments.address, 0
         if int(call("cuCtxGetCurrent")) == int(self._device.context):
             call(*launch)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,19 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("SAMEBITS_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samebits")  # noqa: PTH111
+
+
+def toolkit_folders(part: str) -> list[Path]:
+    """`bin` or `include`, in NVIDIA's wheels and then in the CUDA toolkit."""
+    wheels = (path for folder in sys.path for path in Path(folder).glob(f"nvidia/cu*/{part}"))
+    return [*wheels, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), part)]
+
+
+def headers_with(*names: str) -> Path:
+    for folder in toolkit_folders("include"):
+        if all((folder / name).is_file() for name in names):
+            return folder
+    raise Unavailable(f'this needs CUDA\'s {names[-1]}; install the study extra, as in pip install ".[study]"')
 
 
 def cubin(source: str, headers: Mapping[str, str], architecture: str, options: Sequence[str] = _OPTIONS) -> bytes:

@@ -11,6 +11,7 @@ from samebits.errors import optional
 
 Job: TypeAlias = Callable[[], Any]
 MAX_COPIES = 256
+SPIN_CYCLES = 1_000_000
 
 
 def copies_past_cache(size: int) -> int:
@@ -34,6 +35,11 @@ def graphed(job: Job) -> Job:
         finally:
             graph.capture_end()
     return graph.replay  # type: ignore[no-any-return]
+
+
+def spin() -> None:
+    """Keeps the GPU for `SPIN_CYCLES`, so that its time gives the clock."""
+    optional("torch", "torch").cuda._sleep(SPIN_CYCLES)
 
 
 def interleaved(

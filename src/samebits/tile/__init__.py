@@ -1,5 +1,6 @@
 """Kernels written in tiles, which run on a GPU and give the same bits on a CPU."""
 
+from samebits.models.orders import Chiplet, Grouped, Hilbert, RowMajor
 from samebits.tile.activations import gelu, gelu_tanh, relu, sigmoid, silu
 from samebits.tile.calling import Kernel, kernel
 from samebits.tile.indices import Index, Span
@@ -27,10 +28,14 @@ from samebits.tile.tiles import Global, GlobalTile, SharedTile, Tile
 from samebits.tile.tuner import tuning
 
 __all__ = [
+    "Chiplet",
     "Global",
     "GlobalTile",
+    "Grouped",
+    "Hilbert",
     "Index",
     "Kernel",
+    "RowMajor",
     "Schedule",
     "SharedTile",
     "Span",

@@ -124,7 +124,7 @@ class Kernel:
         instruction: str | None = None,
         **kwargs: Any,
     ) -> str:
-        """The CUDA source that these arguments get on sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120, with no GPU."""
+        """The CUDA source that these arguments get on an architecture or a card, with no GPU."""
         arrays, constants = self._bound(args, kwargs)
         chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
         return chip.emitter(program, _fitting(program, chip, arrays, schedule)).source()
@@ -136,6 +136,10 @@ class Kernel:
         arrays, constants = self._bound(args, kwargs)
         chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
         return list(candidates(program, chip, [x.shape for x in arrays.values()]))
+
+    def _launch(self, *args: Any, schedule: Schedule, instruction: str) -> Launch:
+        """Compiled and loaded for these CUDA tensors, and not started."""
+        return self._prepared(*self._bound(args, {}), None, schedule, instruction).launch
 
     def _sampled(self, parts: Sequence[Part], *args: Any, gpu: Gpu) -> None:
         """The interpreter, on only these parts of the grid."""

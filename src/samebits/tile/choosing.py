@@ -34,7 +34,8 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
         widths = [width for width in widths if width % 32 == 0]  # narrower panels take too many fetches
     choices = itertools.product(space.rows_and_warps, widths, space.clusters)
     schedules = [Schedule(rows, columns, 1, warps, cluster) for (rows, warps), columns, cluster in choices]
-    ranked, found = sorted(schedules, key=Estimate(program, target, shapes).cycles), False
+    estimate, found = Estimate(program, target, shapes), False
+    ranked = sorted(schedules, key=lambda each: estimate.cycles(each, space.most_stages))
     for depths in (range(space.most_stages * any(op.loop for op in stages), 1, -1), (1,)):
         for schedule in (each for each in ranked if depths and _fits(program, target, each)):
             deeper = (replace(schedule, stages=depth) for depth in depths)

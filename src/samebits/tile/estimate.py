@@ -1,21 +1,21 @@
-"""A rough count of the cycles that a schedule takes, enough to rank them. Its figures fit timings on an H100."""
+"""A program and a schedule as a load for the throughput model, which ranks schedules."""
 
 import math
 from collections.abc import Sequence
 
 from samebits.formats.format import Format
+from samebits.models.throughput import Load, memory_bytes, operand_bytes, predict
 from samebits.tile import placement
 from samebits.tile.cuda.target import Target
 from samebits.tile.extents import extents
 from samebits.tile.program import Op, Program, evaluate, leaves, operand_shape, sizes
 from samebits.tile.schedule import Schedule
 
-_PRODUCT_RATE = {"wgmma": 4096, "mma": 2600}  # multiply-adds a cycle, times an operand's bytes
-_FETCH_RATE = 77  # bytes a cycle, into one multiprocessor and from L2 for each
-_OPERAND_RATE = 128  # bytes a cycle, from shared memory
-_STORE_RATE = 10  # outputs a cycle
-_STEP, _TILE, _CLUSTER, _RESTART = 346, 300, 770, 170  # cycles: the least for each; after a product has been awaited
-_SHARPNESS = 6.6  # limits that are near each other add a little
+# What a plain GEMM does not show. These fit other timings on an H100.
+_RESTART = 170  # cycles from the end of a product to the start of a group's next
+_STRADDLING = 2.1  # the cost of lines that do not start on L2's 128 bytes
+_NARROW = 1.02  # that of columns whose panels are less than 128 bytes wide
+_FILLING = 2.8  # that of rows past the array's edge
 
 
 def _word(op: Op) -> int:
@@ -25,51 +25,53 @@ def _word(op: Op) -> int:
 
 class Estimate:
     def __init__(self, program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> None:
-        self._program, self._target = program, target
-        batches, self._rows, self._columns = extents(program, shapes)
-        self._batches = math.prod(batches)
-        known = sizes(shapes) | {leaf: self._rows // 2 // leaf[1] for leaf in program.bands}
+        self._program, self._target, self._extents = program, target, extents(program, shapes)
+        known = sizes(shapes) | {leaf: self._extents.rows // 2 // leaf[1] for leaf in program.bands}
         self._steps: dict[Op | None, int] = {None: 1}
         for loop in program.of_kind("loop"):
             self._steps[loop] = max(0, evaluate(loop.detail[1], dict.fromkeys(leaves(loop.detail), 0) | known))
-        self._products, self._stages = program.of_kind("mma"), program.of_kind("stage")
-        self._weights = {op: self._weight(op, shapes[op.detail.array]) for op in self._stages}
+        self._products, self._stores = program.of_kind("mma"), program.of_kind("store")
+        self._straddling = {
+            op: shapes[op.detail.array][placement.contiguous_axis(program, op) - 2] * _word(op) % 128 > 0
+            for op in program.of_kind("stage")
+        }
         self._promoted = {op for op in self._products if len(op.inputs) == 2 and program.users[op][0].kind == "add"}
         self._busy = {op.loop for op in program.ops if op.loop and op.kind not in ("stage", "mma", "end")}
 
-    def _weight(self, stage: Op, shape: Sequence[int]) -> float:
-        """What lies along the rows is mostly found in L2. Lines that straddle its 128 bytes cost twice."""
-        length = shape[placement.contiguous_axis(self._program, stage) - 2] * _word(stage)
-        return (1 if "rows" in stage.shape else 1.5) * (2.1 if length % 128 else 1)
+    def cycles(self, schedule: Schedule, most_stages: int) -> float:
+        """With as many stages as fit."""
+        (high, wide), (batches, rows, columns), card = schedule.cluster, self._extents, self._target.card
+        down, across = -(-rows // (schedule.rows * high)) * high, -(-columns // (schedule.columns * wide)) * wide
+        received, fetched, each_step = [0, 0], 0.0, 0
+        for op, straddles in self._straddling.items():
+            size, side = self._size(op, schedule), "rows" in op.shape
+            weight = (_STRADDLING if straddles else 1) + _FILLING * max(0, 1 - rows / schedule.rows) * side
+            received[side] += self._steps[op.loop] * size
+            fetched += self._steps[op.loop] * size * weight / schedule.cluster[side]
+            each_step += size * bool(op.loop)
+        stages = max(1, min(most_stages, (self._target.shared_limit - 2048 * schedule.warps) // max(1, each_step)))
+        small = self._target.instruction == "mma" and schedule.warps <= 4
+        resident = 1 + (small and 2 * stages * each_step <= self._target.shared_limit)
+        stored = sum(self._steps[op.loop] * self._size(op, schedule) for op in self._stores)
+        tiles = max(1, math.prod(batches) * down * across)
+        read = memory_bytes(card, received[True], received[False], max(1, down), max(1, across), resident)
+        narrow = _NARROW if schedule.columns % 64 else 1
+        products, operands = map(sum, zip((0, 0), *(self._product(op, schedule) for op in self._products), strict=True))
+        memory, steps = math.prod(batches) * read + tiles * stored, max(self._steps.values())
+        work = products * narrow, sum(received) + operands, fetched, stored
+        return predict(Load(tiles, resident, memory, self._target.instruction, stages, steps, *work), card).cycles
 
-    def cycles(self, schedule: Schedule) -> float:
-        (down, across), rows, length = schedule.cluster, schedule.rows, schedule.length
-        tiles = self._batches * -(-self._rows // (rows * down)) * -(-self._columns // (schedule.columns * across))
-        waves = max(1, -(-tiles * schedule.blocks // self._target.multiprocessors))
-        active = tiles * schedule.blocks / waves / self._target.multiprocessors
-        received = fetched = each_step = 0.0
-        for op in self._stages:
-            size = length(op.shape[0]) * length(op.shape[1]) * _word(op)
-            outside = 2.8 * max(0, 1 - self._rows / rows) * ("rows" in op.shape)  # zeros are slow to fill in
-            received, each_step = received + self._steps[op.loop] * size, each_step + size * bool(op.loop)
-            fetched += (
-                self._steps[op.loop] * size * (self._weights[op] + outside) / schedule.cluster["rows" in op.shape]
-            )
-        products = sum(self._steps[op.loop] * self._product(op, schedule) for op in self._products)
-        limits = products, received / _FETCH_RATE, fetched * active / _FETCH_RATE, sum(self._steps.values()) * _STEP
-        stages = max(1, min(12, (self._target.shared_limit - 2048 * schedule.warps) // max(1, each_step)))
-        loop: float = sum(each**_SHARPNESS for each in limits) ** (1 / _SHARPNESS) * (1 + 0.25 / stages**2)
-        narrow = 0.9 + 6.4 / min(64, schedule.columns & -schedule.columns)
-        return waves * (loop + rows * schedule.columns * narrow / _STORE_RATE + _TILE) + _CLUSTER * (
-            schedule.blocks > 1
-        )
+    @staticmethod
+    def _size(op: Op, schedule: Schedule) -> int:
+        return schedule.length(op.shape[0]) * schedule.length(op.shape[1]) * _word(op)
 
-    def _product(self, op: Op, schedule: Schedule) -> float:
+    def _product(self, op: Op, schedule: Schedule) -> tuple[float, float]:
+        """Its products, as if what it must wait for were more of them, and the bytes of its operands."""
         rows, columns, instruction = schedule.rows, schedule.length(op.shape[1]), self._target.instruction
-        depth = schedule.length(operand_shape(op, 0)[1]) * _word(op.inputs[0])
-        cycles = rows * columns * depth / _PRODUCT_RATE[instruction]
-        if instruction == "mma":  # each warp reads its own operands
-            return cycles + 2 * math.sqrt(rows * columns * schedule.warps) * depth / _OPERAND_RATE
-        if op in self._promoted:  # while one group adds, only the others multiply
-            return cycles * max(1, (_RESTART + 3 * columns) / (columns * schedule.warps / 2))
-        return cycles * (1 + 6 / schedule.warps * (op.loop in self._busy))  # more groups hide more of its other work
+        line = self._steps[op.loop] * schedule.length(operand_shape(op, 0)[1]) * _word(op.inputs[0])
+        slowed = 1.0
+        if instruction == "wgmma" and op in self._promoted:  # while one group adds, only the others multiply
+            slowed = max(1, (_RESTART + 3 * columns) / (columns * schedule.warps / 2))
+        elif op.loop in self._busy:  # more warps hide more of the loop's other work
+            slowed = 1 + 6 / schedule.warps
+        return rows * columns * line * slowed, operand_bytes(instruction, rows, columns, schedule.warps) * line

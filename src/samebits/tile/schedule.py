@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from samebits.errors import BadValue
+from samebits.models.orders import Order, as_order
 from samebits.plans.plan import plain, plain_numbers
 from samebits.tile.program import Extent
 from samebits.units.arithmetic import check_choice, check_range
@@ -23,7 +24,8 @@ class Schedule:
         warps: Those that compute. With wgmma they come in fours, and a further one loads.
         cluster: Blocks down and across that fetch their common tiles once. wgmma only.
         swizzle: The most bytes over which shared memory's lines are permuted: 32, 64 or 128.
-        group: The grid is walked in strips of this many clusters down, so that neighbours in time share the cache.
+        order: In which the grid's clusters are taken. By default in strips that keep neighbours in time near each
+            other.
         persistent: As many blocks start as run at once, and each takes many tiles.
     """
 
@@ -33,7 +35,7 @@ class Schedule:
     warps: int = 8
     cluster: tuple[int, int] = (1, 1)
     swizzle: int = 128
-    group: int = 8
+    order: Order | None = None
     persistent: bool = True
 
     def __post_init__(self) -> None:
@@ -42,7 +44,7 @@ class Schedule:
             check_range(name, size := getattr(self, name), 16, 256)
             if size % 16:
                 raise BadValue(f"{name} must be a multiple of 16, not {size}")
-        for name, most in (("stages", 16), ("warps", 16), ("group", 1024)):
+        for name, most in (("stages", 16), ("warps", 16)):
             check_range(name, getattr(self, name), 1, most)
         if not isinstance(self.cluster, list | tuple) or len(self.cluster) != 2:
             raise BadValue(f"cluster is a pair, such as (2, 1), not {self.cluster!r:.40}")
@@ -50,6 +52,7 @@ class Schedule:
         for side in self.cluster:
             check_choice("a cluster's side", side, (1, 2, 4))
         check_range("a cluster's size", self.blocks, 1, 8)
+        object.__setattr__(self, "order", None if self.order is None else as_order(self.order))
         check_choice("swizzle", self.swizzle, (32, 64, 128))
         check_choice("persistent", self.persistent, (False, True))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -62,12 +61,12 @@ class Choice:
         return None
 
     def write(self, schedule: Schedule) -> None:
-        document = {"version": _VERSION, "kernel": self._program.name, "schedule": dataclasses.asdict(schedule)}
+        document = {"version": _VERSION, "kernel": self._program.name, "schedule": vars(schedule)}
         with contextlib.suppress(OSError, SamebitsError):  # with no cache it lasts for this process
             self.path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.parent.mkdir(exist_ok=True)
             with replacing(self.path) as stream:
-                stream.write(json.dumps(document).encode())
+                stream.write(json.dumps(document, default=str).encode())
 
 
 def fastest(device: cuda.Device, target: Target, program: Program, tensors: Sequence[Any], count: int) -> Schedule:

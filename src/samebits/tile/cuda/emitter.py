@@ -301,7 +301,9 @@ class Emitter(abc.ABC):
         grid = self.program.grid
         batches = list(map(self.integer, grid.batches))
         extents = " * ".join(batches) or 1, self.integer(grid.rows), self.integer(grid.columns or 1)
-        with self.block("for (Grid grid({}, {}, {}); grid.next();)".format(*extents)):
+        numbers = ", ".join(map(str, vars(self.schedule.order).values()))
+        order = type(self.schedule.order).__name__ + f"<{numbers}>" * bool(numbers)
+        with self.block("for (Grid<{}> grid({}, {}, {}); grid.next();)".format(order, *extents)):
             for axis, size in enumerate(batches):
                 inner = "".join(f" / {each}" for each in batches[axis + 1 :])
                 self.write(f"const int batch{axis} = grid.batch{inner}{f' % {size}' * bool(axis)};")
@@ -335,7 +337,7 @@ class Emitter(abc.ABC):
         parts = [
             _comment(f"{self.program.name}, from samebits.tile"),
             f"constexpr int {constants}, {cluster};",
-            f"constexpr unsigned GROUP = {schedule.group}, FOLDED = {int(bool(self.program.band))};",
+            f"constexpr bool FOLDED = {str(bool(self.program.band)).lower()};",
             f'#include "{self.instruction}.cuh"\n',
             *self.instructions.values(),
             f'extern "C" __global__ void {attributes}{self.name}(',

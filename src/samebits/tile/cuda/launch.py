@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.errors import Refused
+from samebits.models import chips
+from samebits.models.chips import Card
 from samebits.runtime import cuda
 from samebits.runtime.functions import Arguments, Function, tensor_map
 from samebits.tile.arrays import ALIGNMENT, Memory
@@ -18,8 +20,15 @@ from samebits.tile.program import ArrayType, Program
 from samebits.tile.schedule import Schedule, Unfit
 
 
+@functools.cache
+def card_of(device: cuda.Device) -> Card:
+    return chips.described(
+        device.name, device.architecture, device.multiprocessors, device.megahertz, device.gigabytes, device.l2 >> 20
+    )
+
+
 def target_of(device: cuda.Device, instruction: str | None) -> Target:
-    return Target.of(device.architecture, instruction, device.shared_limit, device.multiprocessors)
+    return Target.of(device.architecture, instruction, device.shared_limit, card_of(device))
 
 
 def _stream(index: int) -> int:
@@ -62,6 +71,11 @@ class Launch:
     ) -> None:
         self.schedule, self._device, self._program = schedule, device, program
         self._emitter, self._function = _loaded(device, target, program, schedule)
+        self.threads, self.registers, self.shared = (
+            self._emitter.threads,
+            self._function.registers,
+            self._emitter.shared,
+        )
         self._memories = list(map(Memory.of, tensors))
         batches, rows, columns = extents(program, [x.shape for x in self._memories])
         down = -(-rows // (schedule.rows * schedule.cluster[0] * (2 if program.band else 1)))

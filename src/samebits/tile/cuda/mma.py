@@ -1,7 +1,14 @@
 """The target for sm_80 and later: cp.async through a chosen number of stages, and mma.sync."""
 
+import functools
+
+import numpy as np
+
+from samebits.models import banks
+from samebits.models.chips import limits
+from samebits.models.occupancy import most_registers
 from samebits.tile.cuda.emitter import PTX_TYPES, Emitter
-from samebits.tile.placement import Fetch, Ring
+from samebits.tile.placement import Fetch, Panels, Ring
 from samebits.tile.program import Op, Program
 from samebits.tile.schedule import Schedule, Unfit
 
@@ -25,6 +32,16 @@ def _warps_down(program: Program, schedule: Schedule) -> int:
     return min(ways, key=lambda n: rows / n + columns * n / warps)
 
 
+@functools.cache
+def swizzle_for(width: int) -> tuple[int, int]:
+    """The shift and mask with which neither ldmatrix nor cp.async has a bank conflict, in panels of this width."""
+    access, lanes = banks.access_named("nvidia", "b128"), np.arange(32)
+    found = banks.search([banks.Pattern.of(access, [lanes % 8 * width + lanes // 8 % 2 * 16, lanes * 16])], width)
+    assert found
+    (shift,) = {b - a for a, b in found.terms}
+    return shift, sum(1 << a for a, _ in found.terms)
+
+
 class Mma(Emitter):
     instruction = "mma"
 
@@ -32,8 +49,11 @@ class Mma(Emitter):
         super().__init__(program, schedule, _warps_down(program, schedule), shared_limit)
         if schedule.blocks > 1:
             raise Unfit("clusters need wgmma")
-        self.check_room(min(255, 512 // -(-schedule.warps // 4) // 8 * 8))
+        self.check_room(most_registers(limits("sm_80"), self.threads))
         self._fetches = {fetch.stages[0]: (ring, fetch) for ring in self.rings for fetch in ring.fetches}
+
+    def shared_type(self, panels: Panels) -> str:
+        return "Shared<{}, {}, {}, {}, {:#x}>".format(*panels, *swizzle_for(panels.width))
 
     def kernel(self) -> None:
         self.write("const int warp = threadIdx.x / 32;")

@@ -1,5 +1,7 @@
 // What every generated kernel uses. It needs --fmad=false, so that a * b + c rounds twice.
-// The kernel defines its schedule first: ROWS, COLUMNS, WARPS_DOWN, CLUSTER_DOWN, CLUSTER_ACROSS, GROUP and FOLDED.
+// The kernel defines its schedule first: ROWS, COLUMNS, WARPS_DOWN, CLUSTER_DOWN, CLUSTER_ACROSS and FOLDED.
+
+#include "orders.cuh"
 
 #define INLINE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
@@ -97,12 +99,12 @@ template <class Format, int N, int UNIT> struct Array {
   INLINE float read(Place<N> place) const { return Format::value(has(place) ? *address(place) : 0); }
 };
 
-// The grid. A cluster takes every gridDim.x / CLUSTER-th tile, in strips of GROUP tiles down that run left and right
-// in turn. Where the work grows with the row, a FOLDED grid gives it a low tile and a high one together.
+// The grid. A cluster takes every gridDim.x / CLUSTER-th tile of the order. Where the work grows with the row, a FOLDED
+// grid gives it a low tile and a high one together.
 
 constexpr int CLUSTER = CLUSTER_DOWN * CLUSTER_ACROSS;
 
-struct Grid {
+template <class Order> struct Grid {
   int batch, row, column;
   unsigned count, down, across, item = blockIdx.x / CLUSTER;
   bool second = false;
@@ -115,9 +117,8 @@ struct Grid {
   INLINE bool next() {
     const unsigned height = FOLDED ? (down + 1) / 2 : down, place = item % (height * across);
     if (item >= count * height * across) return false;
-    const unsigned strip = place / across / GROUP, within = place - strip * GROUP * across;
-    const unsigned deep = min(GROUP, height - strip * GROUP), rank = blockIdx.x % CLUSTER;
-    unsigned i = strip * GROUP + within % deep, j = strip % 2 ? across - 1 - within / deep : within / deep;
+    const unsigned rank = blockIdx.x % CLUSTER;
+    auto [i, j] = Order::place(place, height, across);
     batch = item / (height * across);
     if (FOLDED) {
       second = !second && 2 * i + 1 != down;
@@ -187,12 +188,13 @@ INLINE void store(const Array<Format, N, UNIT>& array, Where place, F value) {
   }
 }
 
-// Shared memory. A tile is LINES runs of LENGTH bytes, cut into panels WIDTH bytes wide.
+// Shared memory. A tile is LINES runs of LENGTH bytes, cut into panels WIDTH bytes wide. The swizzle is TMA's unless
+// another is given.
 
 extern __shared__ __align__(1024) char shared_memory[];
 INLINE unsigned shared_address(int offset) { return unsigned(__cvta_generic_to_shared(shared_memory)) + offset; }
 
-template <int LINES_, int LENGTH_, int WIDTH_> struct Shared {
+template <int LINES_, int LENGTH_, int WIDTH_, int SHIFT = 3, int MASK = WIDTH_ - 16> struct Shared {
   static constexpr int LINES = LINES_, LENGTH = LENGTH_, WIDTH = WIDTH_;
   unsigned address;
 
@@ -200,7 +202,7 @@ template <int LINES_, int LENGTH_, int WIDTH_> struct Shared {
     return (byte / WIDTH * LINES + line) * WIDTH + byte % WIDTH;
   }
   INLINE unsigned swizzled(unsigned line, unsigned byte) const {
-    return address + plain(line, byte ^ (line * WIDTH >> 3 & (WIDTH - 16)));
+    return address + plain(line, byte ^ (line * WIDTH >> SHIFT & MASK));
   }
 };
 

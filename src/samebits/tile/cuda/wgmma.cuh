@@ -230,8 +230,7 @@ template <int LEFT, bool OVERLAPPED = false, class... Results> INLINE void finis
 
 // One slab of total = before + part.
 template <int R, int C, class Before>
-INLINE void promote(Tile<float, R, C>& total, const Before& before, const Tile<float, 2, C>& part,
-                    int slab) {
+INLINE void promote(Tile<float, R, C>& total, const Before& before, const Tile<float, 2, C>& part, int slab) {
   UNROLLED for (int c = 0; c < C; c++) UNROLLED for (int r = 0; r < 2; r++) {
     total.at[2 * slab + r][c] = before(2 * slab + r, c) + part(r, c);
     asm volatile("" : "+f"(total.at[2 * slab + r][c])::"memory");

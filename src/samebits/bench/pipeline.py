@@ -1,0 +1,110 @@
+"""Two studies of a GEMM's speed: Freitag's of pipeline depth, and one of grid order."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from samebits.bench import baselines
+from samebits.bench.harness import Machine, measure
+from samebits.bench.problems import Product
+from samebits.bench.results import Measurement
+from samebits.engines.choose import thread_count
+from samebits.errors import BadValue, Unavailable
+from samebits.formats.format import FP16
+from samebits.kernels import products
+from samebits.models.occupancy import Impossible
+from samebits.models.orders import Chiplet, Grouped, Hilbert, Order, RowMajor
+from samebits.models.throughput import Design
+from samebits.tile import Schedule
+from samebits.tile.schedule import Unfit
+
+SHAPES = [*((n, n, n) for n in (1024, 2048, 4096, 8192)), (128, 4096, 4096), (512, 4096, 14336), (4096, 4096, 512)]
+ORDER_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 32768, 4096)]
+ORDERS: list[Order] = [RowMajor(), Grouped(2), Grouped(4), Grouped(12), Grouped(32), Hilbert(), Chiplet(8, 64)]
+
+_DESIGNS = [  # family, rows, columns, warps, cluster, and their stages
+    ("cutlass", 256, 128, 8, (1, 1), range(2, 7)),
+    ("cutlass", 128, 128, 4, (1, 1), range(2, 7)),
+    ("wmma", 128, 128, 8, (1, 1), (1,)),
+    ("mma", 256, 128, 8, (1, 1), range(1, 5)),
+    ("mma", 128, 128, 4, (1, 1), range(1, 5)),
+    ("mma", 64, 128, 4, (1, 1), (2, 3)),
+    ("mma", 64, 64, 4, (1, 1), (3,)),
+    ("wgmma", 128, 256, 8, (1, 1), range(1, 5)),
+    ("wgmma", 128, 256, 8, (2, 1), (4,)),
+    ("wgmma", 192, 128, 12, (1, 2), (5,)),
+    ("wgmma", 128, 192, 8, (2, 1), (5,)),
+    ("wgmma", 128, 128, 8, (1, 1), (1, 2, 3, 6)),
+    ("wgmma", 128, 128, 8, (2, 1), (6,)),
+    ("wgmma", 128, 64, 8, (1, 1), (8,)),
+    ("wgmma", 64, 128, 4, (1, 1), (3, 9)),
+    ("wgmma", 64, 64, 4, (1, 1), (2, 4, 12)),
+    ("wgmma", 64, 64, 4, (2, 1), (12,)),
+    ("wgmma", 64, 32, 4, (1, 1), (12,)),
+]
+
+
+def check_shapes(shapes: Sequence[tuple[int, ...]]) -> None:
+    if any(len(shape) != 3 or any(size % 128 for size in shape) for shape in shapes):
+        raise BadValue("a shape in this study is MxNxK in multiples of 128, as its WMMA kernel needs")
+
+
+def _ours(a: Any, b: Any, **options: Any) -> Any:
+    products.gemm(a, b, out := a.new_empty(len(a), b.shape[1]), **options)
+    return out
+
+
+def _contender(
+    machine: Machine, shape: tuple[int, ...], design: Design, order: Order | None = None
+) -> tuple[Design, Any]:
+    """The design with the resources that it was compiled to, and a function that runs it."""
+    design.resident(machine.card)
+    if design.family in ("cutlass", "wmma"):
+        made: Any = baselines.Baseline(design, baselines.compiled(design, machine.gpu), machine.driver, shape)
+        function: Callable[..., Any] = made
+    else:
+        high, wide = design.cluster
+        schedule = Schedule(design.rows, design.columns, design.stages, design.warps, (high, wide), order=order)
+        a, b, out = (machine.torch.empty(64, 64, dtype=machine.torch.half, device=machine.device) for _ in "abc")
+        made = products.gemm._launch(a, b.T, out, schedule=schedule, instruction=design.family)
+        function = functools.partial(_ours, schedule=schedule, instruction=design.family)
+    return dataclasses.replace(design, threads=made.threads, registers=made.registers, shared=made.shared), function
+
+
+def pipeline(
+    machine: Machine, shapes: Sequence[tuple[int, ...]], rounds: int, seed: int, note: Callable[[str], None]
+) -> Iterator[Measurement]:
+    """Designs that this GPU cannot run are left out, and `note` is told of those that lack headers."""
+
+    def attempt(shape: tuple[int, ...], design: Design) -> tuple[Design, Any] | None:
+        try:
+            return _contender(machine, shape, design)
+        except Unavailable as error:
+            note(f"{design.shape.split()[0]} is left out: {error}")
+        except (Impossible, Unfit):
+            pass
+        return None
+
+    designs = [
+        Design(family, rows, columns, 32 if family in ("cutlass", "wmma") else 64, depth, warps, cluster)
+        for family, rows, columns, warps, cluster, stages in _DESIGNS
+        for depth in stages
+    ]
+    for shape in shapes:
+        with ThreadPoolExecutor(thread_count(None)) as pool:
+            made = dict(filter(None, pool.map(functools.partial(attempt, shape), designs)))
+        contenders = {"cuBLAS": machine.torch.mm} | {str(design): function for design, function in made.items()}
+        designed = {str(design): design for design in made}
+        yield measure(machine, "pipeline", Product(shape, FP16), contenders, designs=designed, rounds=rounds, seed=seed)
+
+
+def orders(machine: Machine, shapes: Sequence[tuple[int, ...]], rounds: int, seed: int) -> Iterator[Measurement]:
+    """With tiles of 128 x 128 and no cluster, which ask much of the caches."""
+    design = Design("wgmma", 128, 128, 64, 6, 8) if machine.gpu == "sm_90" else Design("mma", 128, 128, 64, 2, 4)
+    for shape in shapes:
+        made = {f"samebits {order}": _contender(machine, shape, design, order) for order in ORDERS}
+        contenders = {name: function for name, (_, function) in made.items()}
+        designs = {name: each for name, (each, _) in made.items()}
+        yield measure(machine, "order", Product(shape, FP16), contenders, designs=designs, rounds=rounds, seed=seed)

@@ -1,0 +1,160 @@
+"""A result as tables and sentences, for the terminal and the report alike."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.bench.results import Benchmark, Estimate, Measurement, Timing
+from samebits.errors import BadValue, amount
+from samebits.models import caches
+from samebits.models.chips import Card
+from samebits.models.fitting import MODELS, Fit, Point, fit
+from samebits.models.orders import Order, as_order
+
+STUDIES = ("pipeline", "order")
+MAX_POINTS, MAX_ORDERS = 3000, 64
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+def heading(result: Benchmark) -> str:
+    about = {"device": "an unknown device"} | result.provenance
+    parts = about["device"], about.get("library"), about.get("timing") and f"timed by {about['timing']}"
+    return ", ".join(filter(None, parts))
+
+
+def failures(result: Benchmark) -> Iterator[str]:
+    for each in result.measurements:
+        yield from (f"{x.contender} on {each.problem}: {x.detail}" for x in each.timings if x.check == "failed")
+
+
+def shown(estimate: Estimate | None, digits: int) -> str:
+    if estimate is None:
+        return ""
+    return "{1:.{0}f} [{2:.{0}f}, {3:.{0}f}]".format(digits + 2 * (estimate.median < 10 and not digits), *estimate)
+
+
+def of_suite(result: Benchmark, suite: str | None) -> list[Measurement]:
+    """With None, those of all that are not studies."""
+    return [x for x in result.measurements if x.suite == suite or (suite is None and x.suite not in STUDIES)]
+
+
+def speeds(result: Benchmark) -> Iterator[Table | str]:
+    rows, ratios = [], dict[tuple[str, str, str], list[float]]()
+    for each in of_suite(result, None):
+        for place, timing in enumerate(each.timings):
+            where = ("", "") if place else (each.suite, each.problem)
+            if ratio := each.ratio(timing):
+                ratios.setdefault((each.suite, each.timings[0].contender, timing.contender), []).append(ratio.median)
+            rows.append((*where, timing.contender, timing.check, shown(each.rate(timing), 0), shown(ratio, 3)))
+    if rows:
+        yield Table(("suite", "problem", "contender", "check", "TFLOP/s [95%]", "first / this [95%]"), rows)
+    for (suite, first, other), found in ratios.items():
+        mean = f"{statistics.geometric_mean(found):.3f}x {other} in geometric mean over {amount(len(found), 'problem')}"
+        yield f"{suite}: {first} is {mean}, and {min(found):.3f}x at least"
+
+
+def steady_rate(measurement: Measurement, timing: Timing) -> float:
+    """TFLOP/s at the rounds' median clock, from the median of their cycles."""
+    clocks = np.array(measurement.megahertz or (1.0,))
+    return float(measurement.operations / np.median(timing.seconds * clocks) * np.median(clocks) / 1e12)
+
+
+def _card(result: Benchmark, measurement: Measurement) -> Card:
+    if not (result.card and measurement.megahertz and len(measurement.shape) == 3):
+        raise BadValue("a study must have its card, its clocks and shapes of M x N x K")
+    return dataclasses.replace(result.card, megahertz=round(statistics.median(measurement.megahertz)))
+
+
+class Modelled(NamedTuple):
+    points: list[Point]
+    fit: Fit
+
+
+@functools.lru_cache(maxsize=4)
+def _fitted(points: tuple[Point, ...]) -> Fit:
+    return fit(points)
+
+
+def modelled(result: Benchmark) -> Modelled | None:
+    points = [
+        Point(x.design, each.shape, _card(result, each), steady_rate(each, x))
+        for each in of_suite(result, "pipeline")
+        for x in each.timings
+        if x.design and x.seconds
+    ]
+    if len(points) > MAX_POINTS:
+        raise BadValue(f"the study has {len(points):,} configurations, and the limit is {MAX_POINTS:,}")
+    return Modelled(points, _fitted(tuple(points))) if len(points) >= 3 else None
+
+
+def pipeline_table(result: Benchmark) -> Iterator[Table]:
+    found, rows = modelled(result), list[Sequence[object]]()
+    places = {(x.shape, x.design): place for place, x in enumerate(found.points)} if found else {}
+    for each in of_suite(result, "pipeline"):
+        for timing in (x for x in each.timings if x.seconds):
+            row = ["x".join(map(str, each.shape)), timing.contender, timing.check, f"{steady_rate(each, timing):.0f}"]
+            more = [""] * (len(MODELS) + 2)
+            if found and timing.design:
+                place = places[each.shape, timing.design]
+                more = [f"{found.fit.rates[model][place]:.0f}" for model in MODELS]
+                more += [str(timing.design.resident(found.points[place].card)), "yes" * bool(found.fit.used[place])]
+            rows.append(row + more)
+    if rows:
+        yield Table(("shape", "kernel", "check", "TFLOP/s", *MODELS, "blocks/SM", "fitted to"), rows)
+
+
+def pipeline_errors(result: Benchmark) -> Iterator[Table | str]:
+    """A model's first choice is among all the kernels of a shape. Of several that it ties, their mean counts."""
+    if not (found := modelled(result)):
+        return
+    measured, rows = np.array([x.rate for x in found.points]), []
+    shapes = [
+        np.array([x.shape == shape for x in found.points]) for shape in dict.fromkeys(x.shape for x in found.points)
+    ]
+    for model, rates in found.fit.rates.items():
+        errors = np.abs(rates / measured - 1)[~found.fit.used]
+        chosen = [measured[own & (rates == rates[own].max())].mean() / measured[own].max() for own in shapes]
+        rows.append((model, *(f"{x:.1%}" for x in (np.median(errors), np.quantile(errors, 0.9), 1 - min(chosen)))))
+    used = int(found.fit.used.sum())
+    yield f"Fitted to {used} of {len(measured)} configurations, with errors on the others."
+    yield Table(("model", "median error", "90th percentile", "first choice, worst loss"), rows)
+
+
+class Ordered(NamedTuple):
+    """`gain` is its speed over the first order's, and `hits` the simulator's share for L2."""
+
+    shape: str
+    order: Order
+    rate: float
+    gain: Estimate | None
+    hits: float
+
+
+def ordered(result: Benchmark) -> Iterator[Ordered]:
+    timed = [(each, x, x.design) for each in of_suite(result, "order") for x in each.timings if x.design and x.seconds]
+    if len(timed) > MAX_ORDERS:
+        raise BadValue(f"the study has {len(timed):,} orders, and the limit is {MAX_ORDERS}")
+    for each, timing, design in timed:
+        order, ratio = as_order(timing.contender.split(" ")[-1]), each.ratio(timing)
+        traffic = caches.simulate(_card(result, each), order, each.shape, (design.rows, design.columns, design.depth))
+        gain = ratio and Estimate(1 / ratio.median, 1 / ratio.high, 1 / ratio.low)
+        yield Ordered("x".join(map(str, each.shape)), order, steady_rate(each, timing), gain, traffic.l2_hits)
+
+
+def orders(result: Benchmark) -> Iterator[Table]:
+    if rows := [(x.shape, x.order, f"{x.rate:.0f}", shown(x.gain, 3), f"{x.hits:.0%}") for x in ordered(result)]:
+        yield Table(("shape", "order", "TFLOP/s", "over the first [95%]", "L2 hits, simulated"), rows)
+
+
+def banks(result: Benchmark) -> Iterator[Table]:
+    rows = [(x.access, x.banks or "undetermined", " | ".join(x.phases), x.confirmation) for x in result.banks]
+    if rows:
+        yield Table(("access", "banks", "lanes of each phase", "profiler"), rows)

@@ -1,0 +1,170 @@
+"""The `model` commands, which need no GPU."""
+
+import dataclasses
+from typing import Annotated
+
+from typer import Option
+
+from samebits.cli import options
+from samebits.cli.output import counted, print_json, print_lines, print_table
+from samebits.errors import BadValue, amount, listed
+from samebits.formats.format import as_format
+from samebits.models import banks as bank_model
+from samebits.models import caches, chips, formulas, throughput
+from samebits.models import occupancy as occupancy_model
+from samebits.models.orders import as_order
+
+Arch = Annotated[str, Option(help="An architecture, such as sm_89, sm_90, gfx942 or gfx950, or a card.")]
+Card = Annotated[str, Option(help="A card: h100, a100, rtx4090, rtx4060, b200, mi300x, mi355x, ...")]
+Shape = Annotated[str, Option(help="MxNxK.")]
+Tile = Annotated[str, Option(help="A block's rows, columns and step along K, such as 128x256x64.")]
+Dtype = Annotated[str, Option(help="The operands' format, of 16 or 8 bits.")]
+
+
+def occupancy(
+    arch: Arch,
+    threads: Annotated[int, Option(help="In a block.")],
+    registers: Annotated[int, Option(help="For each thread; on AMD's, vector and accumulator registers together.")] = 0,
+    shared: Annotated[int, Option(help="Bytes of shared memory for each block.")] = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Say how many blocks run on one multiprocessor at once, and what limits them."""
+    limits = chips.limits(arch)
+    found = occupancy_model.occupancy(limits, threads, registers, shared)
+    if as_json:
+        data = {"arch": limits.name, "blocks_per_sm": found.blocks, "warps_per_sm": found.warps}
+        print_json(
+            data | {"occupancy": found.warps / limits.warps, "limited_by": found.limited_by, "allowed": found.allowed}
+        )
+        return
+    blocks, causes = amount(found.blocks, "block"), listed(found.limited_by, "and")
+    print(f"{blocks} on each {limits.name} multiprocessor, {found.warps} of {limits.warps} warps, limited by {causes}")
+    print_table(("resource", "blocks it allows"), found.allowed.items())
+
+
+def _word(dtype: str) -> int:
+    if (format := as_format(dtype)).exponent_bits + format.fraction_bits + 1 not in (8, 16) or format.scale:
+        raise BadValue(f"the models take formats of 16 or 8 bits with no scales, not {format}")
+    return format.word.itemsize
+
+
+def gemm(
+    gpu: Card,
+    shape: Shape,
+    tile: Tile = "128x128x32",
+    stages: Annotated[int, Option(help="Steps in shared memory at once.")] = 3,
+    warps: Annotated[int, Option(help="Those that compute.")] = 8,
+    family: Annotated[
+        str | None,
+        Option(
+            help="How the loop is written: wgmma or mma as in sb.tile, cutlass, or wmma. By default the GPU's best."
+        ),
+    ] = None,
+    cluster: Annotated[str, Option(help="Blocks down and across that share their fetches.")] = "1x1",
+    registers: Annotated[int, Option(min=0, help="For each thread. By default they are estimated.")] = 0,
+    dtype: Dtype = "fp16",
+    megahertz: Annotated[int | None, Option(help="The clock. By default the data sheet's, which load lowers.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict a GEMM kernel's throughput, and name its bottleneck."""
+    card, word, (m, n, k) = chips.card(gpu), _word(dtype), options.sizes(shape, "--shape", "4096x4096x4096")
+    card = card if megahertz is None else dataclasses.replace(card, megahertz=megahertz)
+    if word == 1 and card.architecture in ("sm_80", "sm_86"):
+        raise BadValue(f"{card.name} has no fp8 products")
+    rows, columns, depth = options.sizes(tile, "--tile", "128x256x64")
+    family = family or ("wgmma" if card.architecture == "sm_90" else "cutlass")
+    sides = options.sizes(cluster, "--cluster", "2x1", (2,))
+    design = throughput.Design(family, rows, columns, depth, stages, warps, sides, registers=registers)
+    found = throughput.predict(load := design.load(card, (m, n, k), word), card)
+    rate, peak = 2 * m * n * k * card.megahertz / found.cycles / 1e6, card.peak(word)
+    times = {name: cycles / card.megahertz for name, cycles in sorted(found.limits.items(), key=lambda pair: -pair[1])}
+    checked = card.name == "h100" and word == 2
+    evidence = (
+        "calibrated and checked on an H100" if checked else "calibrated on an H100 in fp16, and not checked for this"
+    )
+    if as_json:
+        data = {
+            "tflops": rate,
+            "peak_tflops": peak,
+            "microseconds": found.cycles / card.megahertz,
+            "bottleneck": found.bottleneck,
+        }
+        waves = {"blocks_per_sm": load.resident, "tiles": load.tiles, "waves_filled": found.filled}
+        print_json(data | waves | {"limits_microseconds": times, "evidence": evidence})
+        return
+    share, tiles = f"{rate / peak:.0%} of the peak at {card.megahertz} MHz", amount(load.tiles, "tile")
+    print(f"{rate:.1f} TFLOP/s, {share}. The bottleneck is {found.bottleneck}.")
+    print(f"{tiles}, {load.resident} at once on each multiprocessor, fill {found.filled:.0%} of their waves.")
+    print_table(("limit", "alone, in microseconds"), ((name, f"{each:.1f}") for name, each in times.items()))
+    print(f"The model is {evidence}.")
+
+
+def banks(
+    arch: Arch,
+    pattern: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ACCESS:FORMULA", help="Each lane's byte address, as in b128:lane%8*128. With none, the phases."
+        ),
+    ] = None,
+    swizzle: Annotated[
+        str | None, Option(help="Check this one, as in '4^=7, 5^=8'. By default one is searched for.")
+    ] = None,
+    as_json: options.Json = False,
+) -> int:
+    """Count shared memory's bank conflicts, and find a swizzle that has none. Exits with 1 if some are left."""
+    accesses, source = bank_model.table(arch)
+    if not pattern:
+        rows = [(name, x.bytes, x.banks, " | ".join(map(bank_model.ranges, x.phases))) for name, x in accesses.items()]
+        if as_json:
+            print_json({"source": source, "accesses": {name: vars(x) for name, x in accesses.items()}})
+        else:
+            print_table(("access", "bytes", "banks", "lanes of each phase"), rows)
+            print(f"Source: {source}.")
+        return 0
+    patterns = []
+    for name, _, formula in (each.partition(":") for each in pattern):
+        access = bank_model.access_named(arch, name.strip())
+        patterns.append(bank_model.Pattern.of(access, formulas.evaluated(formula, {"lane": range(access.lanes)})))
+    chosen = bank_model.search(patterns) if swizzle is None else bank_model.Swizzle.parsed(swizzle)
+    plain, left = (
+        [int(each.ways(x).max()) for x in patterns] for each in (bank_model.Swizzle(), chosen or bank_model.Swizzle())
+    )
+    if as_json:
+        ways = [{"pattern": x, "ways": y, "ways_swizzled": z} for x, y, z in zip(pattern, plain, left, strict=True)]
+        print_json({"swizzle": chosen and str(chosen), "patterns": ways, "source": source})
+    else:
+        print_table(("pattern", "ways", "swizzled"), zip(pattern, plain, left, strict=True))
+        print_lines(f"Swizzle: {chosen}" if chosen else "No XOR swizzle of up to five terms removes the conflicts.")
+    return int(max(left) > 1)
+
+
+def order(
+    gpu: Card,
+    shape: Shape,
+    tile: Tile = "128x256x64",
+    order: Annotated[
+        list[str] | None,
+        Option(help="row-major, grouped:HEIGHT, hilbert or chiplet:WINDOW:CHUNK. By default, a search."),
+    ] = None,
+    dtype: Dtype = "fp16",
+    as_json: options.Json = False,
+) -> None:
+    """Simulate the caches under some orders of a GEMM's tiles, or search for the best."""
+    card, word = chips.card(gpu), _word(dtype)
+    whole, part = options.sizes(shape, "--shape", "9216x9216x9216"), options.sizes(tile, "--tile", "192x256x64")
+    tiles = -(-whole[0] // part[0]) * -(-whole[1] // part[1])
+    orders = list(map(as_order, options.items(order, "--order")) if order else caches.candidates(card, tiles))
+    found = [(x, caches.simulate(card, x, whole, part, word)) for x in counted("simulating", orders, len(orders))]
+    if not order:
+        found.sort(key=lambda pair: pair[1].cost)
+    if as_json:
+        rates = [{"l2_hits": x.l2_hits, "llc_hits": x.llc_hits if card.llc else None, "cost": x.cost} for _, x in found]
+        print_json({"orders": [{"order": str(x)} | y._asdict() | z for (x, y), z in zip(found, rates, strict=True)]})
+        return
+    shown = found if order else found[:5] + [pair for pair in found[5:] if str(pair[0]) in ("row-major", "hilbert")]
+    rows = (
+        (x, f"{y.l2_hits:.0%}", f"{y.llc_hits:.0%}" * bool(card.llc), f"{y.from_memory / 1e9:.2f}", f"{y.cost:.2f}")
+        for x, y in shown
+    )
+    print_table(("order", "L2 hits", "LLC hits", "GB from memory", "cost"), rows)

@@ -1,0 +1,99 @@
+"""The limits of each architecture and the rates of some cards, from data/chips.toml."""
+
+import functools
+import importlib.resources
+import tomllib
+from dataclasses import dataclass
+from typing import Any
+
+from samebits.errors import BadValue, listed, suggestion
+from samebits.units.arithmetic import check_range
+
+_OTHER_NAMES = {"cdna3": "gfx942", "cdna4": "gfx950", "hopper": "sm_90", "ada": "sm_89", "sm_90a": "sm_90"}
+
+
+@functools.cache
+def data(name: str) -> dict[str, Any]:
+    return tomllib.loads((importlib.resources.files("samebits.models") / "data" / f"{name}.toml").read_text("utf-8"))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of one multiprocessor. `registers` is the most that a thread may have."""
+
+    name: str
+    warps: int
+    blocks: int
+    shared: int
+    flops: int
+    mma: float = 1
+    reserved: int = 1024
+    unit: int = 128
+    lanes: int = 32
+    registers: int = 255
+
+    @property
+    def shared_per_block(self) -> int:
+        return self.shared * 1024 - self.reserved
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: str
+    multiprocessors: int
+    megahertz: int
+    memory: int
+    l2: int
+    chiplets: int = 1
+    llc: int = 0
+
+    def __post_init__(self) -> None:
+        limits(self.architecture)
+        for name in ("multiprocessors", "megahertz", "memory", "l2", "chiplets"):
+            check_range(name, getattr(self, name), 1, 1 << 20)
+
+    @property
+    def limits(self) -> Limits:
+        return limits(self.architecture)
+
+    def peak(self, word: int = 2) -> float:
+        """TFLOP/s, for operands of so many bytes."""
+        return self.multiprocessors * self.limits.flops * 2 / word * self.megahertz / 1e6
+
+
+def _plain(name: str) -> str:
+    plain = name.strip().lower().replace(" ", "")
+    return _OTHER_NAMES.get(plain, plain)
+
+
+@functools.lru_cache(maxsize=64)
+def limits(name: str) -> Limits:
+    """Of an architecture, or of a card's."""
+    architectures, cards = data("chips")["architectures"], data("chips")["cards"]
+    plain = cards.get(_plain(name), {}).get("architecture", _plain(name))
+    if plain not in architectures:
+        raise BadValue(
+            f"unknown architecture {name!r:.40}{suggestion(plain, architectures)}; choose {listed(architectures)}"
+        )
+    return Limits(plain, **architectures[plain])
+
+
+def card(name: str) -> Card:
+    """By its name, or the first of an architecture."""
+    cards, plain = data("chips")["cards"], _plain(name)
+    for key, table in cards.items():
+        if plain in (key, table["architecture"]):
+            return Card(key, **table)
+    raise BadValue(f"there are no rates for {name!r:.40}{suggestion(plain, cards)}; choose {listed(cards)}")
+
+
+def described(name: str, architecture: str, multiprocessors: int, megahertz: int, memory: int, l2: int) -> Card:
+    """An NVIDIA GPU as its driver has it, unless it is a known card. A new architecture is taken for the last before
+    it."""
+    for key, table in data("chips")["cards"].items():
+        if key in _plain(name) and (table["architecture"], table["multiprocessors"]) == (architecture, multiprocessors):
+            return Card(key, **table)
+    known = [int(each[3:]) for each in data("chips")["architectures"] if each.startswith("sm_")]
+    nearest = max((number for number in known if number <= int(architecture[3:])), default=known[0])
+    return Card(name, f"sm_{nearest}", multiprocessors, *(max(1, each) for each in (megahertz, memory, l2)))

@@ -1,0 +1,96 @@
+"""The orders in which a grid's tiles are given to blocks. `tiles` gives the row and column of each block in turn."""
+
+import re
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from samebits.errors import BadValue
+from samebits.formats.arrays import Array
+from samebits.units.arithmetic import check_range
+
+_MOST = 1 << 16
+
+
+@dataclass(frozen=True)
+class RowMajor:
+    def __str__(self) -> str:
+        return "row-major"
+
+    def tiles(self, down: int, across: int) -> Array:
+        return Grouped(1).tiles(down, across)
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """Strips of `height` tiles, each walked a column at a time."""
+
+    height: int = 8
+
+    def __post_init__(self) -> None:
+        check_range("height", self.height, 1, _MOST)
+
+    def __str__(self) -> str:
+        return f"grouped:{self.height}"
+
+    def tiles(self, down: int, across: int) -> Array:
+        strip, within = np.divmod(np.arange(down * across), self.height * across)
+        column, row = np.divmod(within, np.minimum(self.height, down - strip * self.height))
+        return np.stack([strip * self.height + row, column], 1)
+
+
+@dataclass(frozen=True)
+class Hilbert:
+    """Hilbert's curve over the least square of a power of two that holds the grid, without what lies outside."""
+
+    def __str__(self) -> str:
+        return "hilbert"
+
+    def tiles(self, down: int, across: int) -> Array:
+        tiles = RowMajor().tiles(down, across)
+        (x, y), distance = tiles.T, np.zeros(len(tiles), np.int64)
+        for level in reversed(range((max(down, across) - 1).bit_length())):
+            low, right, side = x >> level & 1, y >> level & 1, (1 << level) - 1
+            distance = 4 * distance + (3 * low ^ right)
+            x, y = (np.where(right, own, other ^ side * low) & side for own, other in ((x, y), (y, x)))
+        return tiles[distance.argsort()]
+
+
+@dataclass(frozen=True)
+class Chiplet:
+    """HipKittens' order (arXiv 2511.08083). The hardware deals blocks to its chiplets in turn, so they are renumbered
+    to give each chiplet `chunk` neighbours in a row, from strips of `window` tiles. Those past the last whole deal stay
+    as they are."""
+
+    window: int = 8
+    chunk: int = 64
+    chiplets: int = 8
+
+    def __post_init__(self) -> None:
+        for name, most in (("window", _MOST), ("chunk", _MOST), ("chiplets", 64)):
+            check_range(name, getattr(self, name), 1, most)
+
+    def __str__(self) -> str:
+        return f"chiplet:{self.window}:{self.chunk}" + f":{self.chiplets}" * (self.chiplets != 8)
+
+    def tiles(self, down: int, across: int) -> Array:
+        blocks, deal = np.arange(down * across), self.chiplets * self.chunk
+        turn, chiplet = np.divmod(blocks, self.chiplets)
+        moved = turn // self.chunk * deal + chiplet * self.chunk + turn % self.chunk
+        return Grouped(self.window).tiles(down, across)[np.where(blocks < len(blocks) // deal * deal, moved, blocks)]
+
+
+Order: TypeAlias = RowMajor | Grouped | Hilbert | Chiplet
+
+
+def as_order(order: object) -> Order:
+    """An order, or its text."""
+    if isinstance(order, Order):
+        return order
+    kinds = {"row-major": (RowMajor, 0), "grouped": (Grouped, 1), "hilbert": (Hilbert, 0), "chiplet": (Chiplet, 3)}
+    if isinstance(order, str) and re.fullmatch(r"[a-z-]+(:[0-9]{1,9})*", text := order.strip().lower()):
+        name, *numbers = text.split(":")
+        if name in kinds and len(numbers) <= kinds[name][1]:
+            return kinds[name][0](*map(int, numbers))  # type: ignore[no-any-return]
+    raise BadValue(f"an order is row-major, grouped:HEIGHT, hilbert or chiplet:WINDOW:CHUNK, not {order!r:.40}")

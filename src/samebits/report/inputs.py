@@ -1,0 +1,139 @@
+"""The files that a report is made from, as checked records. Only what the page shows is kept."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from samebits.bench.results import Benchmark, reading
+from samebits.errors import BadValue, listed
+from samebits.plans.call import Call
+from samebits.plans.plan import Plan
+from samebits.plans.tables import check_version
+from samebits.recordings.schema import loaded
+from samebits.units.storage import read_units
+from samebits.units.unit import Unit
+
+
+@dataclass(frozen=True)
+class Probed:
+    verdict: str
+    reason: str
+    form: str = ""
+    unit: Unit | None = None
+    caveat: str = ""
+
+
+@dataclass(frozen=True)
+class Datapath:
+    verdict: str
+    rate: float | None = None
+
+
+@dataclass(frozen=True)
+class FoundLayout:
+    a: dict[str, str | None]
+    b: dict[str, str | None]
+    d: dict[str, str | None]
+    verdict: str
+
+
+@dataclass(frozen=True)
+class ProbedForm:
+    form: str
+    probe: Probed | None = None
+    layout: FoundLayout | None = None
+    datapath: Datapath | None = None
+
+
+@dataclass(frozen=True)
+class Probing:
+    """`probe --json`, or the units of a unit file."""
+
+    device: str = ""
+    architecture: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    forms: tuple[ProbedForm, ...] = ()
+    probes: tuple[Probed, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    device: str
+    call: Call
+    kernels: tuple[str, ...]
+    plan: Plan | None = None
+
+
+@dataclass(frozen=True)
+class Divergence:
+    title: str
+    rows: int
+    differing_rows: int
+    cause: str
+    runs: tuple[Run, ...]
+    settings: dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Diff:
+    paths: tuple[str, ...]
+    environment: dict[str, tuple[str, ...]]
+    agreeing: int
+    same: bool
+    notes: tuple[str, ...]
+    divergence: Divergence | None = None
+
+
+@dataclass(frozen=True)
+class WordPoint:
+    input: str
+    words: int
+    gpu: str
+    n: int
+    error: float | None = None
+
+
+@dataclass(frozen=True)
+class Multiword:
+    rounding: str
+    seed: int
+    points: tuple[WordPoint, ...]
+
+
+@dataclass(frozen=True)
+class ErrorPart:
+    max_error: float | None = None
+    relative_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Errors:
+    unit: Unit
+    out: str
+    errors: dict[str, ErrorPart]
+
+
+Result: TypeAlias = Benchmark | Probing | Diff | Multiword | Errors
+_KINDS: dict[str, Any] = {
+    "benchmark": Benchmark,
+    "probe": Probing,
+    "diff": Diff,
+    "multiword": Multiword,
+    "error": Errors,
+}
+
+
+def read(path: str | os.PathLike[str]) -> Result:
+    if Path(path).suffix.lower() == ".toml":
+        return Probing(probes=tuple(Probed(unit.evidence, "", unit.name, unit) for unit in read_units(path)))
+    with reading(path) as document:
+        if (
+            not isinstance(kind := document.get("kind") if isinstance(document, dict) else None, str)
+            or kind not in _KINDS
+        ):
+            commands = listed(("bench", "study", "probe", "diff"))
+            raise BadValue(f"a report reads unit files, and the JSON of {commands}; this is none of those")
+        if kind == "benchmark":
+            return Benchmark.of(document)
+        return loaded(_KINDS[kind], check_version(document), f"a {kind} result", lenient=True)  # type: ignore[no-any-return]

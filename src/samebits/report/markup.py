@@ -1,0 +1,59 @@
+"""HTML and SVG as a tree, in which every string is text."""
+
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+from xml.etree.ElementTree import Element
+
+from samebits.bench.summaries import Table
+from samebits.errors import printable
+
+Content: TypeAlias = "Element | str | Iterable[Content] | None"
+_NUMBER = re.compile(r"[-\d.,e+%\[\] ]*")
+
+
+def tag(name: str, *content: Content, **attributes: object) -> Element:
+    """`name` may end in classes, as in p.note. An attribute's underscores become hyphens."""
+    name, *classes = name.split(".")
+    given = ({"class": " ".join(classes)} if classes else {}) | attributes
+    element = Element(name, {key.replace("_", "-"): _shown(value) for key, value in given.items()})
+    _append(element, content)
+    return element
+
+
+def _shown(value: object) -> str:
+    return f"{value:.1f}" if isinstance(value, float) else printable(str(value))
+
+
+def _append(element: Element, content: Content) -> None:
+    if isinstance(content, Element):
+        element.append(content)
+    elif isinstance(content, str):
+        if len(element):
+            element[-1].tail = (element[-1].tail or "") + printable(content)
+        else:
+            element.text = (element.text or "") + printable(content)
+    else:
+        for each in content or ():
+            _append(element, each)
+
+
+def table(given: Table) -> Element:
+    """Columns of numbers are set to the right."""
+    rows = [list(map(str, row)) for row in given.rows]
+    kinds = [".number" * all(_NUMBER.fullmatch(row[n]) for row in rows) for n in range(len(given.header))]
+
+    def line(name: str, cells: Iterable[str]) -> Element:
+        return tag("tr", (tag(name + kind, cell) for kind, cell in zip(kinds, cells, strict=True)))
+
+    return tag(
+        "div.wide", tag("table", tag("thead", line("th", given.header)), tag("tbody", (line("td", x) for x in rows)))
+    )
+
+
+def parts(given: Iterable[Table | str]) -> list[Element]:
+    return [tag("p", each) if isinstance(each, str) else table(each) for each in given]
+
+
+def folded(summary: Content, *content: Content) -> Element:
+    return tag("details", tag("summary", summary), *content)
