@@ -220,11 +220,12 @@ def test_whole_numbers_may_lose_their_point(tmp_path):
         ('"seconds": [', '"seconds": [NaN, ', "rounds|no call takes"),
         ('"seconds": [', '"seconds": [0.0, ', "rounds|no call takes"),
         ('"check": "bits"', '"check": "fine"', "check"),
+        ('"check": "bits"', '"check": "failed"', "cannot have seconds"),
         ('"seed": 0', '"seed": "0"', "seed"),
         ('"measurements": [', '"measurements": [' + "[" * 10**5, "nested too deeply"),
         ("{", " " * (1 << 22) + "{", "longer than 4 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_result_says_why(tmp_path, old, new, words):
     (path := tmp_path / "result.json").write_text(SAMPLE.read_text().replace(old, new))

@@ -94,3 +94,6 @@ def test_a_card_that_is_not_known_is_taken_as_its_driver_has_it():
     assert chips.described("NVIDIA H100 80GB HBM3", "sm_90", 132, 1980, 3352, 50) == chips.card("h100")
     assert chips.described("NVIDIA H100 PCIe", "sm_90", 114, 1755, 2039, 50).multiprocessors == 114
     assert chips.described("A later one", "sm_130", 200, 2000, 0, 0).architecture == "sm_121"
+    assert chips.described("NVIDIA A100-SXM4-40GB", "sm_80", 108, 1410, 1555, 40).memory == 1555
+    assert round(chips.described("NVIDIA L40S", "sm_89", 142, 2520, 864, 96).peak()) == 366
+    assert round(chips.described("NVIDIA GeForce RTX 4060 Laptop GPU", "sm_89", 24, 2000, 256, 32).peak(), 1) == 24.6

@@ -71,3 +71,4 @@ def test_what_fits_is_read_from_memory_once():
     for name in ("h100", "mi300x"):
         found = caches.simulate(chips.card(name), Hilbert(), (1024, 2048, 512), (128, 128, 64))
         assert (found.read, found.from_memory) == (8 * 16 * 256 * 512 * 2, 3072 * 512 * 2)
+    assert caches.simulate(chips.card("h100"), RowMajor(), (16, 130, 100), (128, 128, 64)).from_memory == 146 * 200

@@ -12,7 +12,7 @@ from samebits.bench import baselines, summaries
 from samebits.bench.results import Benchmark
 from samebits.errors import Unavailable
 from samebits.models import chips, throughput
-from samebits.models.fitting import MODELS
+from samebits.models.fitting import MODELS, Point, fit
 from samebits.models.throughput import Design
 from samebits.runtime import cuda
 
@@ -30,16 +30,29 @@ def run(capsys):
 
 
 def test_fitted_to_a_third_it_predicts_the_rest():
-    points, fit = summaries.modelled(Benchmark.load(STUDY))
-    measured, ours = np.array([x.rate for x in points]), fit.rates[MODELS[-1]]
-    assert 40 <= 3 * fit.used.sum() <= len(points)
-    assert np.median(np.abs(ours / measured - 1)[~fit.used]) <= 0.1
+    points, found = summaries.modelled(Benchmark.load(STUDY))
+    measured, ours = np.array([x.rate for x in points]), found.rates[MODELS[-1]]
+    assert 40 <= 3 * found.used.sum() <= len(points)
+    assert np.median(np.abs(ours / measured - 1)[~found.used]) <= 0.1
     for shape in {x.shape for x in points}:
         own = np.array([x.shape == shape for x in points])
         assert measured[own][ours[own].argmax()] >= 0.95 * measured[own].max(), shape
     cycles = np.array([throughput.predict(x.design.load(x.card, x.shape), x.card).cycles for x in points])
     shipped = [x.operations * x.card.megahertz / 1e6 for x in points] / cycles
     assert shipped == pytest.approx(ours, rel=0.01), "data/calibration.toml is not this study's"
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 6])
+def test_each_kernel_is_fitted_to_in_turn(count):
+    card = chips.card("h100")
+    designs = [Design("mma", 64, 64, 32, 1 + n, 4, shared=8192 * (1 + n)) for n in range(count)]
+    used = fit([Point(each, (size,) * 3, card, 100) for size in (512, 1024, 2048) for each in designs]).used
+    assert used.reshape(3, count).sum(0).tolist() == [1] * count
+
+
+def test_no_prediction_passes_memorys_rate(run):
+    found = run("model gemm --gpu h100 --shape 16x67584x16384 --tile 64x256x64 --warps 4 --stages 5")
+    assert (found["bottleneck"], 67584 * 16384 * 2 / found["microseconds"] / 1000 < 3350) == ("device memory", True)
 
 
 def test_no_prediction_passes_the_peak():
@@ -69,6 +82,7 @@ def test_the_commands_json(run):
     assert (found["blocks_per_sm"], found["limited_by"]) == (1, ["registers", "shared memory"])
     assert run("model occupancy --arch cdna4 --threads 512 --registers 128 --shared 81920")["blocks_per_sm"] == 2
     assert run("model banks --arch sm_90 --pattern b32:lane*128")["swizzle"] == "2^=7, 3^=8, 4^=9, 5^=10, 6^=11"
+    assert run("model banks --arch sm_90 --pattern b32:lane*lane*lane*4", 1)["swizzle"] is None
     assert run("model banks --arch sm_90 --pattern b32:lane*8 --swizzle none", 1)["patterns"][0]["ways"] == 2
     assert run(f"model banks --arch sm_89 --pattern b64:{','.join(['8'] * 32)}")["source"].endswith("assumed for sm_89")
     best, *others = run("model order --gpu mi300x --shape 4096x7936x1024")["orders"]
@@ -91,6 +105,12 @@ def test_the_commands_json(run):
         ("gemm --gpu a100 --shape 8x8x8 --dtype e4m3", "no fp8"),
         ("gemm --gpu h100 --shape 8x8x8 --tile 64x64x64", "slabs of 64 rows"),
         ("gemm --gpu h100 --shape 8x8x8 --cluster 4x4", "up to 8 blocks"),
+        ("gemm --gpu h100 --shape 8x8x8 --tile 256x256x64 --warps 4 --registers 100", "take 512 registers"),
+        ("gemm --gpu h100 --shape 8x8x8 --tile 128x7x3", "whole instructions"),
+        ("gemm --gpu h100 --shape 8x8x8 --tile 128x304x64", "256 at most"),
+        ("gemm --gpu h100 --shape 8x8x8 --family wmma --stages 4", "single buffer"),
+        ("banks --arch sm_90 --swizzle 4^=7", "needs a --pattern"),
+        ("order --gpu mi355x --shape 32768x32768x32768", "fewer orders"),
         ("gemm --gpu h100 --shape 8x8", "three sizes"),
         ("gemm --gpu h100 --shape 8x8x8 --dtype fp32", "16 or 8 bits"),
         ("gemm --gpu t4 --shape 8x8x8", "no rates"),

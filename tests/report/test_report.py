@@ -133,6 +133,16 @@ def test_in_chromium_it_fits_loads_nothing_and_runs_nothing(browser, pages, name
     tab.close()
 
 
+def test_orders_are_held_against_the_first_that_passed(tmp_path):
+    document = json.loads((H100 / "order.json").read_text())
+    first, second, *_ = (measurement := document["measurements"][1])["timings"]
+    measurement["timings"] = [second | {"check": "failed", "seconds": [], "detail": "wrong"}, second, first]
+    (tmp_path / "x.json").write_text(json.dumps(document | {"measurements": [measurement]}))
+    made = page([tmp_path / "x.json"])
+    assert [round(float(x), 1) for x in re.findall(r"<b>([\d.]+)</b>", made)] == [1, 0.7]
+    assert ": wrong</p>" in made
+
+
 def mutated(x, rng):
     """With one value, at any depth, replaced or dropped."""
     if isinstance(x, dict | list) and x and rng.random() < 0.9:

@@ -1,6 +1,7 @@
 """Shared memory's banks and phases on a live GPU: by timing, and again by the profiler's conflict counter."""
 
 import csv
+import functools
 import itertools
 import shutil
 import struct
@@ -20,7 +21,7 @@ from samebits.runtime import cuda, nvrtc
 
 SIZES = (4, 8, 16)
 LANES = 32
-_REPEATS = 256
+_REPEATS, _TRIES = 64, 5
 _COUNTER = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_ld.sum"
 
 
@@ -34,6 +35,11 @@ def cycles(size: int, addresses: Array, repeats: int = _REPEATS) -> Array:
         queue.run(code, "read_banks", (1, 1, 1), (LANES, 1, 1), 0, values)
         queue.download(taken.ctypes.data, back, taken.nbytes)
     return taken / repeats
+
+
+def _least_cycles(size: int, addresses: Array) -> Array:
+    """Another process's turn on the GPU only ever adds."""
+    return np.asarray(np.min([cycles(size, addresses) for _ in range(_TRIES)], 0))
 
 
 def _checks(size: int) -> Array:
@@ -66,7 +72,7 @@ def measured(profile: bool) -> Iterator[BankRow]:
     cuda.device(0)
     counts = _counted() if profile else {}
     for size in SIZES:
-        found = solver.solve(lambda addresses: cycles(size, addresses), LANES, size)  # noqa: B023
+        found = solver.solve(functools.partial(_least_cycles, size), LANES, size)
         yield _row(f"b{8 * size}", size, found, counts.get(size, []))
 
 

@@ -77,6 +77,8 @@ class Measurement:
         rounds |= {len(self.megahertz)} - {0}
         if len(rounds) > 1 or not all(0 < count <= MAX_ROUNDS for count in rounds):
             raise BadValue(f"the contenders on {self.problem!r:.40} must have the same 1 to {MAX_ROUNDS} rounds")
+        if any(each.seconds for each in self.timings if each.check == "failed"):
+            raise BadValue(f"a contender that failed on {self.problem!r:.40} cannot have seconds")
         if not all(1e-12 < x < 1e6 for each in self.timings for x in each.seconds):
             raise BadValue(f"{self.problem!r:.40} has seconds that no call takes")
         if not (self.timings and self.operations and self.bytes and all(self.shape)):

@@ -129,7 +129,7 @@ def pipeline_errors(result: Benchmark) -> Iterator[Table | str]:
 
 
 class Ordered(NamedTuple):
-    """`gain` is its speed over the first order's, and `hits` the simulator's share for L2."""
+    """`gain` is its speed over that of the first order that passed, and `hits` the simulator's share for L2."""
 
     shape: str
     order: Order
@@ -142,10 +142,12 @@ def ordered(result: Benchmark) -> Iterator[Ordered]:
     timed = [(each, x, x.design) for each in of_suite(result, "order") for x in each.timings if x.design and x.seconds]
     if len(timed) > MAX_ORDERS:
         raise BadValue(f"the study has {len(timed):,} orders, and the limit is {MAX_ORDERS}")
-    for each, timing, design in timed:
-        order, ratio = as_order(timing.contender.split(" ")[-1]), each.ratio(timing)
-        traffic = caches.simulate(_card(result, each), order, each.shape, (design.rows, design.columns, design.depth))
-        gain = ratio and Estimate(1 / ratio.median, 1 / ratio.high, 1 / ratio.low)
+    cards = [_card(result, each) for each, *_ in timed]
+    caches.check_size((each.shape, (x.rows, x.columns, x.depth)) for each, _, x in timed)
+    for card, (each, timing, design) in zip(cards, timed, strict=True):
+        order, first = as_order(timing.contender.split(" ")[-1]), next(x for x in each.timings if x.seconds)
+        traffic = caches.simulate(card, order, each.shape, (design.rows, design.columns, design.depth))
+        gain = None if timing is first else Estimate.of(np.divide(first.seconds, timing.seconds))
         yield Ordered("x".join(map(str, each.shape)), order, steady_rate(each, timing), gain, traffic.l2_hits)
 
 

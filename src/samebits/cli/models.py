@@ -52,7 +52,7 @@ def gemm(
     gpu: Card,
     shape: Shape,
     tile: Tile = "128x128x32",
-    stages: Annotated[int, Option(help="Steps in shared memory at once.")] = 3,
+    stages: Annotated[int | None, Option(help="Steps in shared memory at once. By default 3, or 1 for wmma.")] = None,
     warps: Annotated[int, Option(help="Those that compute.")] = 8,
     family: Annotated[
         str | None,
@@ -73,6 +73,7 @@ def gemm(
         raise BadValue(f"{card.name} has no fp8 products")
     rows, columns, depth = options.sizes(tile, "--tile", "128x256x64")
     family = family or ("wgmma" if card.architecture == "sm_90" else "cutlass")
+    stages = (1 if family == "wmma" else 3) if stages is None else stages
     sides = options.sizes(cluster, "--cluster", "2x1", (2,))
     design = throughput.Design(family, rows, columns, depth, stages, warps, sides, registers=registers)
     found = throughput.predict(load := design.load(card, (m, n, k), word), card)
@@ -94,7 +95,7 @@ def gemm(
         return
     share, tiles = f"{rate / peak:.0%} of the peak at {card.megahertz} MHz", amount(load.tiles, "tile")
     print(f"{rate:.1f} TFLOP/s, {share}. The bottleneck is {found.bottleneck}.")
-    print(f"{tiles}, {load.resident} at once on each multiprocessor, fill {found.filled:.0%} of their waves.")
+    print(f"{tiles}, with room for {load.resident} on each multiprocessor, fill {found.filled:.0%} of their waves.")
     print_table(("limit", "alone, in microseconds"), ((name, f"{each:.1f}") for name, each in times.items()))
     print(f"The model is {evidence}.")
 
@@ -114,6 +115,8 @@ def banks(
 ) -> int:
     """Count shared memory's bank conflicts, and find a swizzle that has none. Exits with 1 if some are left."""
     accesses, source = bank_model.table(arch)
+    if swizzle is not None and not pattern:
+        raise BadValue("--swizzle needs a --pattern to check")
     if not pattern:
         rows = [(name, x.bytes, x.banks, " | ".join(map(bank_model.ranges, x.phases))) for name, x in accesses.items()]
         if as_json:
@@ -135,7 +138,7 @@ def banks(
         print_json({"swizzle": chosen and str(chosen), "patterns": ways, "source": source})
     else:
         print_table(("pattern", "ways", "swizzled"), zip(pattern, plain, left, strict=True))
-        print_lines(f"Swizzle: {chosen}" if chosen else "No XOR swizzle of up to five terms removes the conflicts.")
+        print_lines(f"Swizzle: {chosen}" if chosen else "The search found no XOR swizzle that removes them.")
     return int(max(left) > 1)
 
 
@@ -155,6 +158,7 @@ def order(
     whole, part = options.sizes(shape, "--shape", "9216x9216x9216"), options.sizes(tile, "--tile", "192x256x64")
     tiles = -(-whole[0] // part[0]) * -(-whole[1] // part[1])
     orders = list(map(as_order, options.items(order, "--order")) if order else caches.candidates(card, tiles))
+    caches.check_size([(whole, part)] * len(orders))
     found = [(x, caches.simulate(card, x, whole, part, word)) for x in counted("simulating", orders, len(orders))]
     if not order:
         found.sort(key=lambda pair: pair[1].cost)

@@ -15,7 +15,7 @@ from samebits.models import chips
 WORD = 4
 MAX_ADDRESS = 1 << 20
 _MOST_TERMS = 5
-_MOST_TRIES = 1 << 21
+_MOST_TRIES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -128,27 +128,30 @@ class Swizzle:
 def search(patterns: Sequence[Pattern], size: int = MAX_ADDRESS) -> Swizzle | None:
     """The swizzle with the fewest terms that frees all the patterns of conflicts and keeps each address within its
     aligned `size` bytes; among those, one with the fewest distances between its bits, since each distance costs a
-    shift. None if there is none of up to five terms."""
+    shift. None if there is none among the simplest half million of up to five terms."""
     low = max(each.access.alignment for each in patterns).bit_length() - 1
     high = min(size, max(each.access.banks for each in patterns) * WORD).bit_length() - 1
     varying = int(
         np.bitwise_or.reduce([np.bitwise_or.reduce(x.addresses ^ x.addresses[:, :1], None) for x in patterns])
     )
     terms = [(a, b) for a in range(low, high) for b in range(a + 1, varying.bit_length()) if varying >> b & 1]
-    clashes = [(_differences(each), each.access.banks * WORD - 1) for each in patterns]
-    tries = (chosen for count in range(_MOST_TERMS + 1) for chosen in _combinations(terms, count))
-    for tried, some in enumerate(iter(lambda: list(itertools.islice(tries, 1024)), [])):
-        if tried * 1024 > _MOST_TRIES:
-            raise BadValue(
-                f"none of the simplest {_MOST_TRIES:,} swizzles is free of conflicts, and the search stops there"
-            )
-        used = np.array([[*chosen, *[(0, 62)] * (_MOST_TERMS - len(chosen))] for chosen in some])
-        free = np.ones(len(some), bool)
+    differing = ((_differences(each), each.access.banks * WORD - 1) for each in patterns)
+    clashes = [(all_[n : n + 32], banks) for all_, banks in differing for n in range(0, len(all_), 32)]
+    tries: Iterator[tuple[tuple[int, int], ...]] = (
+        chosen for count in range(_MOST_TERMS + 1) for chosen in _combinations(terms, count)
+    )
+    tries = itertools.islice(tries, _MOST_TRIES)
+    while some := list(itertools.islice(tries, 1024)):
+        used, left = (
+            np.array([[*chosen, *[(0, 62)] * (_MOST_TERMS - len(chosen))] for chosen in some]),
+            np.arange(len(some)),
+        )
         for differences, banks in clashes:
-            moved = np.bitwise_xor.reduce((differences >> used[:, :, 1:] & 1) << used[:, :, :1], 1) ^ differences
-            free &= (moved & banks != 0).all(1)
-        if free.any():
-            return Swizzle(some[free.argmax()])
+            moved = np.bitwise_xor.reduce((differences >> used[left, :, 1:] & 1) << used[left, :, :1], 1) ^ differences
+            if not len(left := left[(moved & banks != 0).all(1)]):
+                break
+        else:
+            return Swizzle(some[left[0]])
     return None
 
 

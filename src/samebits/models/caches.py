@@ -5,15 +5,17 @@ reads one tile of a and one of b through its chiplet's L2, and what misses goes 
 associative, evict what was least recently used, and hold only inputs.
 """
 
+import itertools
+import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from samebits.errors import BadValue
 from samebits.models.chips import Card
 from samebits.models.orders import Chiplet, Grouped, Hilbert, Order, RowMajor
 
-MAX_READS = 1 << 25
+MAX_READS = 1 << 27
 _LLC_COST, _MEMORY_COST = 3, 8
 """The time of a byte from there, over that of one from L2. The first is HipKittens' figure, and the second is
 assumed."""
@@ -62,12 +64,21 @@ class _Cache:
         return misses
 
 
+def check_size(runs: Iterable[tuple[tuple[int, ...], tuple[int, ...]]]) -> None:
+    """Of all the shapes and tiles that are to be simulated."""
+    reads = sum(2 * math.prod(-(-x // y) for x, y in zip(shape, tile, strict=True)) for shape, tile in runs)
+    if reads > MAX_READS:
+        raise BadValue(
+            f"that is {reads:,} reads of a tile, and the simulator takes {MAX_READS:,}; try fewer orders or a shorter K"
+        )
+
+
 def simulate(card: Card, order: Order, shape: tuple[int, ...], tile: tuple[int, ...], word: int = 2) -> Traffic:
     """For a product of M x N x K in tiles of rows x columns x depth. Blocks that want a tile at the same step fetch it
     once."""
     (down, across, steps), (rows, columns, depth) = (-(-x // y) for x, y in zip(shape, tile, strict=True)), tile
-    if 2 * down * across * steps > MAX_READS:
-        raise BadValue(f"that is {2 * down * across * steps:,} reads of a tile, and the simulator takes {MAX_READS:,}")
+    check_size([(shape, tile)])
+    m, n, k = shape
     tiles, l2s, llc = (
         order.tiles(down, across).tolist(),
         [_Cache(card.l2) for _ in range(card.chiplets)],
@@ -78,17 +89,15 @@ def simulate(card: Card, order: Order, shape: tuple[int, ...], tile: tuple[int, 
         wave, wanted = tiles[first : first + card.multiprocessors], []
         for chiplet in range(card.chiplets):
             own = wave[(chiplet - first) % card.chiplets :: card.chiplets]
-            panels = dict(pair for i, j in own for pair in ((i, rows), (down + j, columns)))
-            wanted.append([(panel * steps, lines * depth * word) for panel, lines in panels.items()])
+            lines = (((i, min(rows, m - i * rows)), (down + j, min(columns, n - j * columns))) for i, j in own)
+            wanted.append([(panel * steps, count * word) for panel, count in dict(itertools.chain(*lines)).items()])
         for step in range(steps):
-            misses = [
-                x
-                for l2, own in zip(l2s, wanted, strict=True)
-                for x in l2.missed([(key + step, size) for key, size in own])
-            ]
+            deep = min(depth, k - step * depth)
+            reads = ([(key + step, size * deep) for key, size in own] for own in wanted)
+            misses = [x for l2, own in zip(l2s, reads, strict=True) for x in l2.missed(own)]
             past_l2 += sum(size for _, size in misses)
             from_memory += sum(size for _, size in llc.missed(misses))
-    return Traffic(len(tiles) * steps * (rows + columns) * depth * word, past_l2, from_memory)
+    return Traffic((m * across + n * down) * k * word, past_l2, from_memory)
 
 
 def candidates(card: Card, tiles: int) -> Iterator[Order]:

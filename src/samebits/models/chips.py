@@ -27,6 +27,7 @@ class Limits:
     shared: int
     flops: int
     mma: float = 1
+    halved: bool = False
     reserved: int = 1024
     unit: int = 128
     lanes: int = 32
@@ -47,6 +48,7 @@ class Card:
     l2: int
     chiplets: int = 1
     llc: int = 0
+    geforce: bool = False
 
     def __post_init__(self) -> None:
         limits(self.architecture)
@@ -57,9 +59,13 @@ class Card:
     def limits(self) -> Limits:
         return limits(self.architecture)
 
+    @property
+    def flops(self) -> int:
+        return self.limits.flops // (2 if self.geforce and self.limits.halved else 1)
+
     def peak(self, word: int = 2) -> float:
         """TFLOP/s, for operands of so many bytes."""
-        return self.multiprocessors * self.limits.flops * 2 / word * self.megahertz / 1e6
+        return self.multiprocessors * self.flops * 2 / word * self.megahertz / 1e6
 
 
 def _plain(name: str) -> str:
@@ -91,9 +97,12 @@ def card(name: str) -> Card:
 def described(name: str, architecture: str, multiprocessors: int, megahertz: int, memory: int, l2: int) -> Card:
     """An NVIDIA GPU as its driver has it, unless it is a known card. A new architecture is taken for the last before
     it."""
-    for key, table in data("chips")["cards"].items():
-        if key in _plain(name) and (table["architecture"], table["multiprocessors"]) == (architecture, multiprocessors):
-            return Card(key, **table)
+    for each in (Card(key, **table) for key, table in data("chips")["cards"].items() if key in _plain(name)):
+        if (each.architecture, each.multiprocessors) == (architecture, multiprocessors) and abs(
+            memory / each.memory - 1
+        ) < 0.02:
+            return each
     known = [int(each[3:]) for each in data("chips")["architectures"] if each.startswith("sm_")]
     nearest = max((number for number in known if number <= int(architecture[3:])), default=known[0])
-    return Card(name, f"sm_{nearest}", multiprocessors, *(max(1, each) for each in (megahertz, memory, l2)))
+    rates = max(1, megahertz), max(1, memory), max(1, l2)
+    return Card(name, f"sm_{nearest}", multiprocessors, *rates, geforce="geforce" in _plain(name))

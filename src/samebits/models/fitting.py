@@ -75,9 +75,11 @@ def fit(points: Sequence[Point]) -> Fit:
     Freitag's formula is the card's peak times S / (S + kappa) for S stages, with a kappa for each family and shape.
     `capped` stops counting stages where they cost a block of occupancy.
     """
-    shapes, measured = list(dict.fromkeys(x.shape for x in points)), np.array([x.rate for x in points])
-    used = np.array([(place + shapes.index(x.shape)) % 3 == 2 for place, x in enumerate(points)])
+    kernels, shapes = ({x: n for n, x in enumerate(dict.fromkeys(p[side] for p in points))} for side in (0, 1))
+    used = np.array([(kernels[x.design] + shapes[x.shape]) % 3 == 2 for x in points])
+    used[-1] |= not used.any()
     used &= used.cumsum() <= len(points) // 3
+    measured = np.array([x.rate for x in points])
     loads, peaks = [x.design.load(x.card, x.shape) for x in points], np.array([x.card.peak() for x in points])
 
     def ours(logs: Array, which: Array) -> Array:

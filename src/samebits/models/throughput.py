@@ -21,6 +21,7 @@ from samebits.units.arithmetic import check_choice, check_range
 FAMILIES = ("wgmma", "mma", "cutlass", "wmma")
 _SHARED_RATE = 128  # bytes a cycle: 32 banks of 4
 _SPARE_REGISTERS = 40
+_HARD = 24  # the p for a limit that nothing passes
 
 
 class Family(NamedTuple):
@@ -44,8 +45,8 @@ class Family(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """`l2` is bytes a cycle for each multiprocessor when all fetch, `memory` a factor on the data sheet's rate, and
-    `sharpness` the p of the norm."""
+    """`l2` is bytes a cycle for each multiprocessor when all fetch, `memory` a factor on its rate where other limits
+    add to it, and `sharpness` the p of the norm."""
 
     families: Mapping[str, Family]
     l2: float
@@ -102,10 +103,10 @@ def predict(load: Load, card: Card, calibration: Calibration | None = None) -> P
     calibration = calibration or shipped()
     family, p = calibration.families[load.family], calibration.sharpness
 
-    def slowest(*times: float) -> float:
+    def slowest(*times: float, p: float = p) -> float:
         return float(sum(each**p for each in times) ** (1 / p))
 
-    flops = card.limits.flops * (1 if load.family == "wgmma" else card.limits.mma)
+    flops = card.flops * (1 if load.family == "wgmma" else card.limits.mma)
     turns = max(1, -(-load.tiles // card.multiprocessors))
     filled = load.tiles / turns / card.multiprocessors
     shared_out = {
@@ -122,13 +123,12 @@ def predict(load: Load, card: Card, calibration: Calibration | None = None) -> P
         return blocks and slowest(own, blocks * shared_out["L2"], blocks * work * (blocks > 1))
 
     rounds, rest = divmod(turns, load.resident)
-    memory = load.memory / (card.memory * 1000 / card.megahertz * calibration.memory)
+    memory = load.memory / (card.memory * 1000 / card.megahertz)
+    overlapped = slowest(rounds * round_of(load.resident) + round_of(rest), memory / calibration.memory)
     limits = {name: turns * each for name, each in shared_out.items()} | {"device memory": memory}
     alone = {"latency": waits, "barriers": load.steps * max(family.barrier, family.step), "stores": stores}
     limits |= {name: (rounds + bool(rest)) * each for name, each in alone.items()} | {"launch": family.launch}
-    return Prediction(
-        slowest(rounds * round_of(load.resident) + round_of(rest), memory) + family.launch, limits, filled
-    )
+    return Prediction(slowest(overlapped, memory, p=_HARD) + family.launch, limits, filled)
 
 
 def operand_bytes(family: str, rows: int, columns: int, warps: int) -> float:
@@ -181,17 +181,24 @@ class Design:
     def resident(self, card: Card, word: int = 2) -> int:
         limits, hopper = card.limits, self.family == "wgmma"
         if (hopper or max(self.cluster) > 1) and not (hopper and limits.name == "sm_90"):
-            raise Impossible(f"wgmma runs on sm_90 alone, and clusters need it; this is {self.family} on {limits.name}")
+            raise Impossible(f"wgmma runs on sm_90 alone, and the model has clusters only for it, not on {limits.name}")
         if hopper and (self.warps % 4 or self.rows % (16 * self.warps)):
             raise Impossible(
                 f"wgmma gives each 4 warps whole slabs of 64 rows, so {self.warps} cannot take {self.rows}"
             )
+        if self.rows % 16 or self.columns % 8 or self.depth * word % 32 or (hopper and self.columns > 256):
+            steps = f"16 rows, 8 columns{' (256 at most)' * hopper} and {32 // word} of depth"
+            raise Impossible(f"a tile is made of whole instructions, in steps of {steps}")
+        if self.family == "wmma" and self.stages > 1:
+            raise Impossible("the wmma family has a single buffer, so 1 stage")
         computing = self.warps * limits.lanes
         needed = -(-self.rows * self.columns // computing) + _SPARE_REGISTERS
         if not self.registers and needed > limits.registers:
             raise Impossible(
                 f"a thread needs about {needed} registers, and may have {limits.registers} on {limits.name}"
             )
+        if 0 < self.registers < needed - _SPARE_REGISTERS:
+            raise Impossible(f"a thread's sums alone take {needed - _SPARE_REGISTERS} registers, not {self.registers}")
         shared = self.shared or self.stages * (self.rows + self.columns) * self.depth * word
         blocks = occupancy(limits, self.threads or computing, self.registers or needed, shared).blocks
         return 1 if hopper and self.warps > 4 else blocks  # they take all the registers between them

@@ -29,7 +29,10 @@ def units(result: Probing) -> Iterator[Element]:
             others.append(each.probe)
     if alike:
         yield tag("div.cards", (_unit(words, some) for words, some in alike.items()))
-    yield from (tag("p", tag("code", x.form), f" is {x.verdict}. {x.reason}") for x in others)
+    for other in others:
+        yield tag("p", tag("code", other.form), f" is {other.verdict}. {other.reason}")
+        if rows := [(x.feature, x.value) for x in other.findings]:
+            yield folded("Its findings", table(Table(("feature", "finding"), rows)))
     yield from (tag("p.note", f"Note: {x}.") for x in dict.fromkeys(x.probe.caveat for x in found if x.probe) if x)
 
 

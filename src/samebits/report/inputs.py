@@ -16,12 +16,20 @@ from samebits.units.unit import Unit
 
 
 @dataclass(frozen=True)
+class Finding:
+    feature: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Probed:
     verdict: str
     reason: str
     form: str = ""
     unit: Unit | None = None
     caveat: str = ""
+    device: str = ""
+    findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)

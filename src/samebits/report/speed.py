@@ -48,16 +48,17 @@ def roofline(result: Benchmark) -> Iterator[Element]:
         series.append(
             Series(suite, [(x.operations / x.bytes, y.median) for x, y in own], notes=[x.problem for x, _ in own])
         )
+    eight = any(as_format(x.dtype).word.itemsize == 1 for x, _ in timed)
     axes = Axis("operations for each byte of input and output", log=True), Axis(_RATE, log=True)
-    limits = (
-        f"{card.memory:,} GB/s, and {card.peak():.0f} {_RATE} in 16 bits at {card.megahertz:,} MHz, or twice that in 8"
-    )
-    words = tag("p", f"The roofs are the data sheet's: {limits}. Under load the clock is lower.")
+    limits = f"{card.memory:,} GB/s, and {card.peak():.0f} {_RATE} in 16 bits at {card.megahertz:,} MHz"
+    limits += ", or twice that in 8" * eight
+    words = tag("p", f"The roofs are the card's nominal rates: {limits}. Under load the clock is lower.")
     yield tag("div.cards.two", charts.plot(f"{timed[0][0].timings[0].contender} on {card.name}", *axes, series), words)
 
 
 def models(result: Benchmark) -> Iterator[Element]:
     if not (found := summaries.modelled(result)):
+        yield from parts(summaries.pipeline_table(result))
         return
     points, fit = found
     yield from parts(summaries.pipeline_errors(result))
