@@ -72,7 +72,7 @@ def test_attention_of_any_length(size, format, causal):
     check(call, "mma", [None])
 
 
-def test_exp2_of_every_float(torch):
+def test_exp2_across_all_floats(torch):
     """The interpreter's rule, on every 251st word and on all of [0, 1) that the table holds."""
 
     @tile.kernel

@@ -89,6 +89,20 @@ def test_strings_from_files_stay_text(pages):
     assert parser.text.count(ATTACK) > 40
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("probe", "aligned sum of 16, 25 bits, toward zero"),
+        ("diff", "slices of 1536"),
+        ("pipeline", "CUTLASS 256x128, 6 stages"),
+        ("order", "grouped:12"),
+        ("banks", "32 banks, 4 phases; the profiler agrees on 41 of 41"),
+    ],
+)
+def test_version_1_of_each_result_opens(name, words):
+    assert words in page([SAMPLES / "version1" / f"{name}.json"])
+
+
 def test_the_page_in_the_docs_is_todays():
     """But for its digits, since a fit's last ones depend on the machine."""
     stored, made = (ROOT / "docs/h100.html").read_text("utf-8"), page(sorted(H100.glob("*.json")))

@@ -11,7 +11,7 @@ from samebits.bench.harness import Machine, measure
 from samebits.bench.problems import Product
 from samebits.bench.results import Measurement
 from samebits.engines.choose import thread_count
-from samebits.errors import BadValue, Unavailable
+from samebits.errors import BadValue, Refused, Unavailable
 from samebits.formats.format import FP16
 from samebits.kernels import products
 from samebits.models.occupancy import Impossible
@@ -76,13 +76,13 @@ def _contender(
 def pipeline(
     machine: Machine, shapes: Sequence[tuple[int, ...]], rounds: int, seed: int, note: Callable[[str], None]
 ) -> Iterator[Measurement]:
-    """Designs that this GPU cannot run are left out, and `note` is told of those that lack headers."""
+    """Designs that this GPU cannot run are left out, and `note` is told of those that do not compile."""
 
     def attempt(shape: tuple[int, ...], design: Design) -> tuple[Design, Any] | None:
         try:
             return _contender(machine, shape, design)
-        except Unavailable as error:
-            note(f"{design.shape.split()[0]} is left out: {error}")
+        except (Unavailable, Refused) as error:
+            note(f"{design.shape.split()[0]} is left out: {str(error).splitlines()[0][-300:]}")
         except (Impossible, Unfit):
             pass
         return None
