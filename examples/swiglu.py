@@ -1,4 +1,4 @@
-"""A gated layer, silu(x @ gate.T) * (x @ up.T), as one kernel. It runs on a GPU if there is one."""
+"""A gated layer, silu(x @ gate.T) * (x @ up.T), as one kernel. It also runs on a Hopper GPU if there is one."""
 
 import torch
 
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     swiglu(x, gate, up, predicted, gpu="h100")
     print("an H100 gives", predicted[0, :3])
 
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         actual = torch.empty_like(predicted, device="cuda")
         swiglu(x.cuda(), gate.cuda(), up.cuda(), actual)
         sb.testing.assert_bits_equal(actual, predicted)

@@ -12,6 +12,7 @@ from samebits.errors import BadValue, Unavailable
 from samebits.formats.format import as_format
 from samebits.runtime import cuda
 from samebits.tile import Schedule, tuner
+from samebits.tile.cuda import launch
 from samebits.tile.cuda.target import Target
 from samebits.tile.schedule import Unfit
 from tests.tile import programs
@@ -186,6 +187,17 @@ def test_what_a_target_lacks():
         kernel.source(*arguments, target="sm_89", instruction="wgmma")
     with pytest.raises(Unavailable, match="sm_80 or later"):
         Target.of("sm_75", None, 65536, None)
+
+
+def test_a_gpu_that_they_never_ran_on_is_told_so():
+    class Device:
+        name, architecture, shared_limit = "NVIDIA L4", "sm_89", 101376
+        multiprocessors, megahertz, gigabytes, l2 = 58, 2040, 300, 48 << 20
+
+    with pytest.warns(UserWarning, match="checked only on an H100"):
+        assert launch.target_of(Device, None).instruction == "mma"
+    Device.architecture = "sm_90"
+    assert launch.target_of(Device, None).instruction == "wgmma"
 
 
 def test_a_program_that_fits_under_no_schedule():

@@ -4,6 +4,7 @@ import functools
 import math
 import struct
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,11 @@ def card_of(device: cuda.Device) -> Card:
 
 
 def target_of(device: cuda.Device, instruction: str | None) -> Target:
-    return Target.of(device.architecture, instruction, device.shared_limit, card_of(device))
+    target = Target.of(device.architecture, instruction, device.shared_limit, card_of(device))
+    if device.architecture != "sm_90":
+        message = f"tile kernels are compiled for {device.architecture}, but their bits were checked only on an H100"
+        warnings.warn(message, stacklevel=1)
+    return target
 
 
 def _stream(index: int) -> int:
