@@ -1,10 +1,8 @@
 """A GPU that is made of units and known layouts, for the code that drives real ones."""
 
-import numpy as np
-
 from samebits.devices.forms import known_layout
 from samebits.devices.machine import Machine
-from samebits.devices.simulated import emulate, formats_of
+from samebits.devices.simulated import execute, formats_of
 from samebits.errors import Refused
 from samebits.units.catalog import architecture
 
@@ -12,18 +10,6 @@ from samebits.units.catalog import architecture
 def unit_for(form, units):
     wanted = form.instruction, form.k, form.formats
     return next((u for u in units if (u.instruction, u.k, formats_of(u)) == wanted and not form.variant), None)
-
-
-def execute(form, layout, unit, a, b, c):
-    """One instruction on registers of shape (count, lanes, elements)."""
-    matrices = []
-    for x, fragment, shape in zip(
-        (a, b, c), layout, ((form.m, form.k), (form.k, form.n), (form.m, form.n)), strict=True
-    ):
-        matrices.append(np.zeros((len(x), form.products, *shape), x.dtype))
-        matrices[-1][:, *fragment.places.values()] = x
-    d = emulate(unit, *(x.reshape(-1, *x.shape[2:]) for x in matrices)).reshape(matrices[2].shape)
-    return np.ascontiguousarray(d[:, *layout.d.places.values()])
 
 
 class Registers(Machine):

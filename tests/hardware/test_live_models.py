@@ -9,7 +9,7 @@ from samebits.models import banks, chips
 from samebits.models.occupancy import Impossible, occupancy
 from samebits.runtime import cuda, nvrtc
 from samebits.runtime.functions import Function
-from samebits.tile.cuda.launch import card_of
+from samebits.tile.launches.cuda import card_of
 from tests.helpers import seeded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]

@@ -9,11 +9,12 @@ import pytest
 import samebits as sb
 from samebits.devices import machines
 from samebits.devices.forms import forms, known_layout
+from samebits.devices.simulated import execute
 from samebits.probes import card, shipped, validation
 from samebits.probes.datapath import Timing, datapaths
 from samebits.units.arithmetic import Widened
 from samebits.units.catalog import units_of
-from tests.devices.registers import execute, unit_for
+from tests.devices.registers import unit_for
 from tests.hardware import live
 from tests.hardware.test_recordings import OURS, assert_reproduces, sets
 from tests.helpers import assert_same_bits

@@ -11,7 +11,7 @@ from samebits.bench.results import Benchmark
 from samebits.models import banks, solver
 from samebits.models.banks import Access, Pattern, Swizzle
 from samebits.models.formulas import evaluated
-from samebits.tile.cuda.mma import swizzle_for
+from samebits.tile.targets.mma import swizzle_for
 from tests.helpers import seeded
 
 CDNA4, NVIDIA = banks.table("gfx950")[0], banks.table("sm_90")[0]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import types
 
 import numpy as np
 import pytest
@@ -12,9 +11,9 @@ from samebits.errors import BadValue, Unavailable
 from samebits.formats.format import as_format
 from samebits.runtime import cuda
 from samebits.tile import Schedule, tuner
-from samebits.tile.cuda import launch
-from samebits.tile.cuda.target import Target
+from samebits.tile.launches import cuda as launch
 from samebits.tile.schedule import Unfit
+from samebits.tile.targets.target import Target
 from tests.tile import programs
 from tests.tile.programs import attention, gemm
 
@@ -179,10 +178,10 @@ def test_bad_schedules(fields):
 
 def test_what_a_target_lacks():
     kernel, *arguments = KERNELS["fp8"]()
-    with pytest.raises(Unavailable, match="sm_89 or later"):
+    with pytest.raises(Unavailable, match="sm_80 multiplies fp16 or bf16, not e4m3"):
         kernel.source(*arguments, target="sm_80")
-    with pytest.raises(BadValue, match="no target 'gfx942'"):
-        kernel.source(*arguments, target="gfx942")
+    with pytest.raises(BadValue, match="no target 'gfx90a'"):
+        kernel.source(*arguments, target="gfx90a")
     with pytest.raises(BadValue, match="use mma on sm_89"):
         kernel.source(*arguments, target="sm_89", instruction="wgmma")
     with pytest.raises(Unavailable, match="sm_80 or later"):
@@ -225,7 +224,7 @@ def test_a_tuned_choice_is_kept_and_a_damaged_one_ignored(tmp_path, monkeypatch)
     program, _ = gemm._for_gpu(*gemm._bound(arguments, {}))
 
     def choice(size):
-        return tuner.Choice(types.SimpleNamespace(name="H100"), Target.named("sm_90a"), program, [(size, size)] * 3)
+        return tuner.Choice("H100", Target.named("sm_90a"), program, [(size, size)] * 3)
 
     assert choice(64).read() is None
     choice(64).write(chosen := Schedule(64, 32, 5, 4, (2, 1), order=tile.Chiplet(3, 5)))

@@ -23,7 +23,7 @@ from samebits.models.throughput import Design
 from samebits.runtime import cuda, nvrtc, timing
 from samebits.runtime.timing import Job
 from samebits.tile import tuning
-from samebits.tile.cuda.launch import card_of
+from samebits.tile.launches.cuda import card_of
 
 _TURN_SECONDS = 4e-3
 _WARM_SECONDS = 1.2  # a GPU under load lowers its clocks in about this time

@@ -29,17 +29,26 @@ _IN_NAMES = {"fp16": "f16", "e4m3": "fp8", "e4m3fnuz": "fp8", "e5m2": "bf8", "e5
 _ELEMENTS = {"fp16": "_Float16", "bf16": "__bf16", "tf32": "float", "fp32": "float", "fp64": "double"}
 
 
-def source(form: Form) -> str:
+def builtin(form: Form) -> str:
     fa, fb, total = form.formats
     suffix = form.suffix.format(a=_IN_NAMES.get(fa.name, fa.name), b=_IN_NAMES.get(fb.name, fb.name))
-    element, count = _ELEMENTS.get(fa.name, "long"), form.slots("a")[1]
-    element = "short" if element == "__bf16" and count < 8 else element  # the older builtins take bf16 as integers
+    return f"__builtin_amdgcn_mfma_{total.name.replace('p', '')}_{form.m}x{form.n}x{form.k}{suffix}"
+
+
+def operand_type(form: Form) -> tuple[str, int]:
+    """The builtin takes a and b as vectors of so many of this. The older ones take bf16 as integers."""
+    element, count = _ELEMENTS.get(form.formats.a.name), form.slots("a")[1]
+    return ("long", 1) if element is None else ("short" if element == "__bf16" and count < 8 else element, count)
+
+
+def source(form: Form) -> str:
+    element, count = operand_type(form)
     issue = _ISSUE.format(
         element=element,
-        vector=f" __attribute__((ext_vector_type({count})))" * (count > 1 and element != "long"),
-        total=_ELEMENTS[total.name],
+        vector=f" __attribute__((ext_vector_type({count})))" * (count > 1),
+        total=_ELEMENTS[form.formats.accumulator.name],
         sums=form.slots("d")[1],
-        builtin=f"__builtin_amdgcn_mfma_{total.name.replace('p', '')}_{form.m}x{form.n}x{form.k}{suffix}",
+        builtin=builtin(form),
     )
     return kernel_text(form, _LANGUAGE, IN_REGISTERS + issue)
 

@@ -1,12 +1,16 @@
 """A Unit as a device."""
 
+from typing import Any
+
 import numpy as np
 
 from samebits.devices.device import Device, Dots, Formats
+from samebits.devices.forms import Form
 from samebits.engines.choose import engine_named
 from samebits.engines.product import Coded, Product
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array
+from samebits.units.layout import Layout
 from samebits.units.unit import Unit
 
 _ENGINE = engine_named("cpu")
@@ -27,6 +31,18 @@ def emulate(unit: Unit, a: Array, b: Array, c: Array) -> Array:
 
 def predict(unit: Unit, dots: Dots) -> Array:
     return emulate(unit, *dots.tiles).reshape(-1)
+
+
+def execute(form: Form, layout: Layout, unit: Unit, a: Array, b: Array, c: Array) -> Array:
+    """One instruction on registers of shape (count, lanes, elements)."""
+    matrices: list[Any] = []
+    for x, fragment, shape in zip(
+        (a, b, c), layout, ((form.m, form.k), (form.k, form.n), (form.m, form.n)), strict=True
+    ):
+        matrices.append(np.zeros((len(x), form.products, *shape), x.dtype))
+        matrices[-1][:, *fragment.places.values()] = x
+    d = emulate(unit, *(x.reshape(-1, *x.shape[2:]) for x in matrices)).reshape(matrices[2].shape)
+    return np.ascontiguousarray(d[:, *layout.d.places.values()])
 
 
 class Simulated(Device):

@@ -18,6 +18,10 @@ def is_tensor(x: object) -> TypeGuard[Any]:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def is_mlx(x: object) -> TypeGuard[Any]:
+    return "mlx.core" in sys.modules and isinstance(x, sys.modules["mlx.core"].array)
+
+
 def is_literal(x: object) -> bool:
     """Whether x is Python numbers, which have no format of their own."""
     return isinstance(x, int | float | list | tuple) and not isinstance(x, np.generic)

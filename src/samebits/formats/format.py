@@ -121,8 +121,8 @@ _BY_NAME = (
 
 
 def type_name(dtype: Any) -> str:
-    """The name that NumPy and torch share for a dtype of either."""
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    """The name that NumPy, torch and MLX share for a dtype."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.").removeprefix("mlx.core.")
 
 
 def format_of(dtype: Any) -> Format | None:

@@ -7,22 +7,23 @@ from typing import Any
 import numpy as np
 
 from samebits.errors import BadType, BadValue, listed
-from samebits.formats.arrays import check_dense, is_tensor, to_numpy
-from samebits.formats.format import BF16, E4M3, E5M2, FP16, Format, as_format, format_of, type_name
+from samebits.formats.arrays import check_dense, is_mlx, is_tensor, to_numpy
+from samebits.formats.format import BF16, FP16, Format, as_format, format_of, type_name
 from samebits.gemm.shapes import result_shape
 from samebits.kernels import epilogue, flash, products
 from samebits.plans.call import natural_output
+from samebits.tile.operations import FP8
 from samebits.tile.tiles import REGISTER_FORMATS
 from samebits.units.catalog import Gpu
 
-_HALVES, _FP8 = (FP16, BF16), (E4M3, E5M2)
+_HALVES = (FP16, BF16)
 _HEAD_SIZES = (64, 128)
 _MAX_BATCH_DIMENSIONS = 3
 
 
 def _taken(x: Any, name: str, formats: tuple[Format, ...], dry: bool) -> tuple[Any, Format]:
     if not is_tensor(x):
-        x = to_numpy(x, name)
+        x = x if is_mlx(x) else to_numpy(x, name)
     elif not dry:
         check_dense(x, name)
     if (format := format_of(x.dtype)) is None or format not in formats:
@@ -33,6 +34,8 @@ def _taken(x: Any, name: str, formats: tuple[Format, ...], dry: bool) -> tuple[A
 def _new(shape: tuple[int, ...], format: Format, *given: Any) -> Any:
     for x in filter(is_tensor, given):
         return x.new_empty(shape, dtype=getattr(sys.modules["torch"], format.type_name))
+    if any(map(is_mlx, given)):
+        return (mx := sys.modules["mlx.core"]).zeros(shape, getattr(mx, format.type_name))
     return np.empty(shape, format.dtype)
 
 
@@ -48,12 +51,13 @@ def _batched(x: Any, batch: tuple[int, ...]) -> Any:
     if len(batch) <= _MAX_BATCH_DIMENSIONS:
         return x[(None,) * (len(batch) + 2 - x.ndim)]
     whole = (*batch, *x.shape[-2:])
-    return (x.expand(whole) if is_tensor(x) else np.broadcast_to(x, whole)).reshape(math.prod(batch), *x.shape[-2:])
+    spread = sys.modules["mlx.core"].broadcast_to if is_mlx(x) else np.broadcast_to
+    return (x.expand(whole) if is_tensor(x) else spread(x, whole)).reshape(math.prod(batch), *x.shape[-2:])
 
 
 def gemm(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, gpu: Gpu | None, dry: bool = False) -> Any:
-    a, format = _taken(a, "a", _HALVES + _FP8, dry)
-    b, _ = _taken(b, "b", _FP8 if format in _FP8 else (format,), dry)
+    a, format = _taken(a, "a", _HALVES + FP8, dry)
+    b, _ = _taken(b, "b", FP8 if format in FP8 else (format,), dry)
     shape, function = _product_shape(tuple(a.shape), tuple(b.shape)), epilogue.function_of(activation)
     b = b if b.ndim > 1 else b[:, None]
     if bias is not None:
@@ -73,8 +77,8 @@ def gemm(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, gpu:
     elif a.ndim != 2:
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     flat = (*(x if y == 1 else y for x, y in zip(a.shape[:-2], b.shape, strict=False)), a.shape[-2], b.shape[-1])
-    products.gemm(a, b, result if flat == shape else result.reshape(flat), bias, function, gpu=gpu)
-    return result
+    products.gemm(a, b, stored := result if flat == shape else result.reshape(flat), bias, function, gpu=gpu)
+    return stored.reshape(shape) if is_mlx(stored) else result  # MLX has no views
 
 
 def attention(q: Any, k: Any, v: Any, causal: bool, gpu: Gpu | None, dry: bool = False) -> Any:

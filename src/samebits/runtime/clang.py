@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samebits.errors import Refused, Unavailable
+from samebits.runtime.cache import cached
 
 _OPTIONS = ("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-std=c++17")
+_ARITHMETIC = ("-O3", "-ffp-contract=off")
 _OLDER_RUNTIMES = "-mcode-object-version=5"  # the default needs ROCm 6.3
 
 
@@ -41,11 +43,16 @@ def version() -> str:
     return _run("clang", "--version").partition("version ")[2].split()[0]
 
 
+def code(source: str, target: str) -> bytes:
+    key = version(), _OPTIONS, _ARITHMETIC, _OLDER_RUNTIMES, target, source
+    return cached(key, "hsaco", lambda: compiled(source, target).code)
+
+
 def compiled(source: str, target: str) -> Compiled:
     with tempfile.TemporaryDirectory() as folder:
         run = functools.partial(_run, folder=folder)
         Path(folder, "k.hip").write_text(source, "utf-8")
-        options = (*_OPTIONS, _OLDER_RUNTIMES, f"--offload-arch={target}", "-O3", "-ffp-contract=off")
+        options = (*_OPTIONS, _OLDER_RUNTIMES, f"--offload-arch={target}", *_ARITHMETIC)
         run("clang", *options, "-S", "k.hip", "-o", "k.s")
         run("clang", "-target", "amdgcn-amd-amdhsa", f"-mcpu={target}", "-c", "k.s", "-o", "k.o")
         run("ld.lld", "-shared", "k.o", "-o", "k.hsaco")

@@ -62,6 +62,20 @@ class Device:
 device = functools.cache(Device)
 
 
+class Function:
+    """A kernel. Its GPU must be the current one, both now and when it starts."""
+
+    def __init__(self, gpu: Device, code: bytes, name: str) -> None:
+        if code not in gpu.modules:
+            gpu.modules[code] = _made("hipModuleLoadData", code)
+        self._handle = _made("hipModuleGetFunction", gpu.modules[code], name.encode())
+
+    def start(self, blocks: int, threads: int, stream: int, arguments: bytes) -> None:
+        packed, size = ctypes.create_string_buffer(arguments), c_size_t(len(arguments))
+        extra = (c_void_p * 5)(_BUFFER, ctypes.addressof(packed), _BUFFER_SIZE, ctypes.addressof(size), _END)
+        _call("hipModuleLaunchKernel", self._handle, blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), None, extra)
+
+
 class Queue:
     """As the CUDA one, on the null stream."""
 
@@ -82,13 +96,7 @@ class Queue:
         _call("hipMemcpyDtoH", c_void_p(host_address), c_void_p(address), c_size_t(size))
 
     def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> None:
-        if code not in (modules := self._gpu.modules):
-            modules[code] = _made("hipModuleLoadData", code)
-        function = _made("hipModuleGetFunction", modules[code], kernel.encode())
-        struct = (ctypes.c_int64 * len(argument))(*argument)
-        size = c_size_t(ctypes.sizeof(struct))
-        extra = (c_void_p * 5)(_BUFFER, ctypes.addressof(struct), _BUFFER_SIZE, ctypes.addressof(size), _END)
-        _call("hipModuleLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, None, None, extra)
+        Function(self._gpu, code, kernel).start(blocks, threads, 0, np.array(argument, np.int64).tobytes())
 
     def timed(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> float:
         before, after = events = [_made("hipEventCreate") for _ in range(2)]

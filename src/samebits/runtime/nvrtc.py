@@ -1,16 +1,14 @@
-"""CUDA source to machine code, through a cache on disk that processes can share."""
+"""CUDA source to machine code."""
 
-import contextlib
 import functools
-import hashlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from samebits.atomic import replacing
-from samebits.errors import BadFile, Refused, Unavailable, optional
+from samebits.errors import Refused, Unavailable, optional
+from samebits.runtime.cache import cached
 
 PLAIN_OPTIONS = ("--std=c++17",)
 _OPTIONS = (*PLAIN_OPTIONS, "--fmad=false", "--device-as-default-execution-space")
@@ -19,12 +17,6 @@ _OPTIONS = (*PLAIN_OPTIONS, "--fmad=false", "--device-as-default-execution-space
 @functools.cache
 def bindings(name: str) -> Any:
     return optional(f"cuda.bindings.{name}", "cuda")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("SAMEBITS_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samebits")  # noqa: PTH111
 
 
 def toolkit_folders(part: str) -> list[Path]:
@@ -41,19 +33,13 @@ def headers_with(*names: str) -> Path:
 
 
 def cubin(source: str, headers: Mapping[str, str], architecture: str, options: Sequence[str] = _OPTIONS) -> bytes:
-    """An entry starts with the hash of its code, so a damaged one is compiled again and never loaded."""
-    key = repr((version(), options, architecture, source, sorted(headers.items())))
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:32] == hashlib.sha256(entry[32:]).digest():
-            return entry[32:]
-    code = _compile(source, headers, architecture, options)
-    with contextlib.suppress(OSError, BadFile):  # with no cache it is only slower
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(path) as stream:
-            stream.write(hashlib.sha256(code).digest() + code)
-    return code
+    key = version(), options, architecture, source, sorted(headers.items())
+    return cached(key, "cubin", lambda: _compile(source, headers, architecture, options)[0])
+
+
+def report(source: str, architecture: str) -> tuple[bytes, str]:
+    """The code, and what the assembler says of its registers and spills."""
+    return _compile(source, {}, architecture, (*_OPTIONS, "--ptxas-options=-v", "--no-cache"))
 
 
 @functools.cache
@@ -68,7 +54,7 @@ def release() -> str:
     return ".".join(map(str, version()))
 
 
-def _compile(source: str, headers: Mapping[str, str], architecture: str, options: Sequence[str]) -> bytes:
+def _compile(source: str, headers: Mapping[str, str], architecture: str, options: Sequence[str]) -> tuple[bytes, str]:
     nvrtc = bindings("nvrtc")
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"samebits.cu", len(names), texts, names)
@@ -77,12 +63,13 @@ def _compile(source: str, headers: Mapping[str, str], architecture: str, options
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
             raise Unavailable(f"NVRTC {release()} cannot compile for {architecture}")
+        log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        said = log.decode(errors="replace").strip("\0\n")
         if status:
-            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise Refused(log.decode(errors="replace").strip("\0\n"))
+            raise Refused(said)
         code = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, code)
-        return code
+        return code, said
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,6 +1,7 @@
 """What a kernel learns of the arrays that it is called with, and which of them it needs laid out afresh."""
 
 import itertools
+import struct
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -48,7 +49,20 @@ def address_of(x: Any) -> int:
     return int(x.data_ptr() if is_tensor(x) else x.ctypes.data)
 
 
-def type_of(name: str, x: Any) -> ArrayType:
+def as_struct(address: int, memory: Memory) -> bytes:
+    """An `Array` of tiles.hpp."""
+    numbers = [stride // memory.word for stride in memory.strides] + list(memory.shape) or [0, 1]
+    return struct.pack("P{0}q{0}i0q".format(len(numbers) // 2), address, *numbers)
+
+
+def padded_shape(shape: Sequence[int], word: int) -> tuple[int, ...]:
+    """Room for an array whose lines are to start and end on 16 bytes."""
+    *outer, length = (max(1, size) for size in shape)
+    return *outer, length + -length % (ALIGNMENT // word)
+
+
+def type_of(name: str, x: Any, dense: bool = False) -> ArrayType:
+    """`dense` says that the kernel gets a row-major copy, if x is not so already."""
     if is_tensor(x) and not x.is_meta:
         check_dense(x, name)
         if x.is_neg():
@@ -56,10 +70,11 @@ def type_of(name: str, x: Any) -> ArrayType:
     if (format := format_of(x.dtype)) in (None, FP64):
         raise BadType(f"{name} is {type_name(x.dtype)}; kernels take float32, float16, bfloat16 and float8")
     assert format
-    shape, strides, word = Memory.of(x)
-    if len(shape) > MAX_DIMENSIONS or max(shape, default=0) > MAX_INDEX:
+    if len(shape := tuple(x.shape)) > MAX_DIMENSIONS or max(shape, default=0) > MAX_INDEX:
         raise BadValue(f"{name} is {shape}; kernels take {MAX_DIMENSIONS} dimensions, of up to {MAX_INDEX:,} each")
-    found = []
+    if dense:
+        return ArrayType(name, format, len(shape))
+    found, (_, strides, word) = [], Memory.of(x)
     layouts: tuple[Layout, ...] = ("row_major", "column_major")
     for layout, axis in zip(layouts, range(len(shape) - 1, -1, -1), strict=False):
         if strides[axis] == word or shape[axis] == 1:

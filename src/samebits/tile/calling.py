@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits.errors import BadType, BadValue, Unavailable, listed
-from samebits.formats.arrays import to_numpy
-from samebits.runtime import cuda
+from samebits.formats.arrays import Array, is_mlx, to_numpy
 from samebits.tile import tuner
 from samebits.tile.arrays import Outputs, address_of, restaged, type_of
 from samebits.tile.choosing import candidates
 from samebits.tile.constants import fingerprint
-from samebits.tile.cuda.launch import Launch, laid_out, target_of
-from samebits.tile.cuda.target import Target
 from samebits.tile.interpreter import Part, interpret
+from samebits.tile.launches import cuda, hip, host, metal
+from samebits.tile.launches.tensors import Launcher, laid_out
 from samebits.tile.program import ArrayType, Line, Misuse, Program
 from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.targets.emitter import Emitter
+from samebits.tile.targets.target import METAL, Target
 from samebits.tile.tiles import Global
 from samebits.tile.tracing import tracing
 from samebits.units import catalog
@@ -41,7 +42,7 @@ class _Ready(NamedTuple):
 
     outputs: Outputs
     copies: dict[int, ArrayType]
-    launch: Launch
+    launch: Launcher
     tuned: bool
 
 
@@ -73,10 +74,10 @@ class Kernel:
         instruction: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """Fills the arrays that the kernel stores to: on their GPU if they are CUDA tensors, else in the interpreter.
+        """Fills the arrays that the kernel stores to: on their GPU if they are on one, else in the interpreter.
 
         Args:
-            gpu: Whose bits the interpreter gives. CUDA tensors need none, and refuse one that is not theirs.
+            gpu: Whose bits the interpreter gives. A GPU's tensors need none, and refuse one that is not theirs.
             schedule: For the GPU, in place of the tuned or default one.
             instruction: `mma` chooses mma.sync on a GPU that also has wgmma. That changes the bits of fp8 products.
         """
@@ -92,10 +93,11 @@ class Kernel:
         schedule: Schedule | None,
         instruction: str | None,
     ) -> None:
-        if schedule is not None and not isinstance(schedule, Schedule):
-            raise BadType(f"schedule must be a tile.Schedule, not {type(schedule).__name__}")
+        _check_schedule(schedule)
         arrays, constants = self._bound(args, kwargs)
         tensors = list(arrays.values())
+        if "mlx.core" in sys.modules and any(map(is_mlx, tensors)):
+            return self._on_metal(arrays, constants, gpu, schedule, instruction)
         if all(isinstance(x, np.ndarray) or x.is_cpu for x in tensors):
             return self._interpret(arrays, constants, gpu, instruction)
         try:
@@ -124,20 +126,43 @@ class Kernel:
         instruction: str | None = None,
         **kwargs: Any,
     ) -> str:
-        """The CUDA source that these arguments get on an architecture or a card, with no GPU."""
-        arrays, constants = self._bound(args, kwargs)
-        chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
-        return chip.emitter(program, _fitting(program, chip, arrays, schedule)).source()
+        """The CUDA, HIP or Metal source that these arguments get on an architecture or a card, with no GPU."""
+        return self._emitter(args, kwargs, Target.named(target, instruction), schedule).source()
 
     def schedules(
         self, *args: Any, target: str = "sm_90a", instruction: str | None = None, **kwargs: Any
     ) -> list[Schedule]:
         """Those that `tuning` chooses from for these arguments, with the default first. It needs no GPU."""
-        arrays, constants = self._bound(args, kwargs)
-        chip, (program, _) = Target.named(target, instruction), self._for_gpu(arrays, constants)
+        (arrays, constants), chip = self._bound(args, kwargs), Target.named(target, instruction)
+        program, _ = self._for_gpu(arrays, constants, chip)
         return list(candidates(program, chip, [x.shape for x in arrays.values()]))
 
-    def _launch(self, *args: Any, schedule: Schedule, instruction: str) -> Launch:
+    def simulate(
+        self, *args: Any, target: str, gpu: Gpu | None = None, schedule: Schedule | None = None, **kwargs: Any
+    ) -> None:
+        """Fills the outputs by running the source for `gfx942`, `gfx950` or `metal` on the CPU, which needs a C++
+        compiler. A race or a stray address is an error.
+
+        Args:
+            gpu: Whose unit multiplies. By default the target's own, which for Metal is the M4's.
+        """
+        chip = Target.named(target)
+        gpu = gpu or ("m4" if chip.architecture == METAL else chip.architecture)
+        catalog.units_of(gpu)
+        arrays, constants = self._bound(args, kwargs)
+        on_host, _, copies = self._on_host(arrays, constants, chip)
+        host.simulate(
+            self._emitter((), on_host | dict(constants.values), chip, schedule), [*on_host.values()], copies, gpu
+        )
+
+    def _emitter(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target, schedule: Schedule | None
+    ) -> Emitter:
+        arrays, constants = self._bound(args, kwargs)
+        program, _ = self._for_gpu(arrays, constants, target)
+        return target.emitter(program, _fitting(program, target, arrays, schedule))
+
+    def _launch(self, *args: Any, schedule: Schedule, instruction: str) -> Any:
         """Compiled and loaded for these CUDA tensors, and not started."""
         return self._prepared(*self._bound(args, {}), None, schedule, instruction).launch
 
@@ -154,7 +179,7 @@ class Kernel:
         except TypeError as error:
             raise BadType(f"{self._function.__name__}: {error}") from None
         kinds = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
-        arrays = {name: x for name, x in given.items() if isinstance(x, kinds)}
+        arrays = {name: x for name, x in given.items() if isinstance(x, kinds) or is_mlx(x)}
         values = {name: x for name, x in given.items() if name not in arrays}
         key = fingerprint(self._function, ""), *((name, fingerprint(x, name)) for name, x in values.items())
         return arrays, _Constants(key, values)
@@ -167,8 +192,11 @@ class Kernel:
         copies = restaged(program := trace.program(self._function.__name__, self._line))
         return replace(program, arrays=tuple(copies.get(number, each) for number, each in enumerate(types))), copies
 
-    def _for_gpu(self, arrays: Mapping[str, Any], constants: _Constants) -> tuple[Program, dict[int, ArrayType]]:
-        return self._program(tuple(map(type_of, arrays, arrays.values())), constants)
+    def _for_gpu(
+        self, arrays: Mapping[str, Any], constants: _Constants, target: Target | None = None
+    ) -> tuple[Program, dict[int, ArrayType]]:
+        dense = bool(target and target.architecture == METAL)
+        return self._program(tuple(type_of(name, x, dense) for name, x in arrays.items()), constants)
 
     def _interpret(
         self,
@@ -180,15 +208,36 @@ class Kernel:
     ) -> None:
         if gpu is None:
             raise BadValue("these arrays are on the host, so say whose bits to give, as in gpu='h100'")
-        host = [to_numpy(x, name) for name, x in arrays.items()]
-        program, _ = self._for_gpu(dict(zip(arrays, host, strict=True)), constants)
-        (outputs := Outputs(program, host)).check(list(map(address_of, host)))
-        for number, (name, given) in enumerate(arrays.items()):
-            shared = not host[number].size or address_of(host[number]) == address_of(given)
-            if number in program.outputs and not (shared and host[number].flags.writeable):
+        on_host, program, _ = self._on_host(arrays, constants)
+        interpret(program, list(on_host.values()), gpu, instruction, parts)
+
+    def _on_host(
+        self, arrays: Mapping[str, Any], constants: _Constants, target: Target | None = None
+    ) -> tuple[dict[str, Array], Program, dict[int, ArrayType]]:
+        found = {name: to_numpy(x, name) for name, x in arrays.items()}
+        program, copies = self._for_gpu(found, constants, target)
+        (outputs := Outputs(program, list(found.values()))).check(list(map(address_of, found.values())))
+        for number, (name, x) in enumerate(found.items()):
+            shared = not x.size or (not is_mlx(arrays[name]) and address_of(x) == address_of(arrays[name]))
+            if number in program.outputs and not (shared and x.flags.writeable):
                 raise BadValue(f"{name} is written, so it must be writeable, aligned and in this machine's byte order")
         outputs.written(list(arrays.values()))
-        interpret(program, host, gpu, instruction, parts)
+        return found, program, copies
+
+    def _on_metal(
+        self,
+        arrays: Mapping[str, Any],
+        constants: _Constants,
+        gpu: Gpu | None,
+        schedule: Schedule | None,
+        instruction: str | None,
+    ) -> None:
+        if others := [name for name, x in arrays.items() if not is_mlx(x)]:
+            raise BadType(f"the arrays must all be MLX's if any is, and these are not: {listed(others, 'and')}")
+        if gpu is not None:
+            raise BadValue("MLX's arrays run on Metal and take no gpu=; to predict bits, pass NumPy's")
+        program, _ = self._for_gpu(arrays, constants, target := metal.target_of(instruction))
+        metal.launch(target, program, _fitting(program, target, arrays, schedule), list(arrays.values()))
 
     def _prepared(
         self,
@@ -203,27 +252,32 @@ class Kernel:
             raise BadValue(
                 f"the arrays must be on one device, not {listed(map('{} on {}'.format, arrays, places), 'and')}"
             )
-        if not given[0].is_cuda or torch.version.hip:
-            raise Unavailable(
-                f"kernels run on NVIDIA GPUs, or on the host with gpu=, and not on this {given[0].device}"
-            )
-        device = cuda.device(given[0].device.index)
-        target = target_of(device, instruction)
+        if not given[0].is_cuda:
+            raise Unavailable(f"kernels run on CUDA, HIP and MLX, or on the host with gpu=, not on {given[0].device}")
+        back_end: Any = hip if torch.version.hip else cuda
+        device = back_end.device_of(given[0].device.index)
+        target = back_end.target_of(device, instruction)
         named = isinstance(gpu, str) and not catalog.is_path(gpu)
         if gpu is not None and not (named and device.architecture in catalog.architecture(gpu).aliases):
             raise BadValue(f"these tensors are on {device.name}; for the bits of another, move them to the CPU")
         program, copies = self._for_gpu(arrays, constants)
         outputs, tensors = Outputs(program, given), laid_out(given, copies)
         outputs.check(list(map(address_of, given)))
-        choice = tuner.Choice(device, target, program, [x.shape for x in tensors])
+        choice = tuner.Choice(device.name, target, program, [x.shape for x in tensors])
+        launcher = functools.partial(back_end.Launch, device, target, program, tensors=tensors)
         schedule = schedule or choice.read()
         if not schedule and tuner.tries.get() and not torch.cuda.is_current_stream_capturing():
-            choice.write(schedule := tuner.fastest(device, target, program, tensors, tuner.tries.get()))
-        launch = Launch(device, target, program, _fitting(program, target, arrays, schedule), tensors)
-        return _Ready(outputs, copies, launch, schedule is not None)
+            choice.write(schedule := tuner.fastest(launcher, target, program, tensors, tuner.tries.get()))
+        return _Ready(outputs, copies, launcher(_fitting(program, target, arrays, schedule)), schedule is not None)
+
+
+def _check_schedule(schedule: object) -> None:
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise BadType(f"schedule must be a tile.Schedule, not {type(schedule).__name__}")
 
 
 def _fitting(program: Program, target: Target, arrays: Mapping[str, Any], schedule: Schedule | None) -> Schedule:
+    _check_schedule(schedule)
     if schedule is None:
         return next(candidates(program, target, [x.shape for x in arrays.values()]))
     try:

@@ -1,15 +1,18 @@
 """The schedules that are worth trying for a program, likeliest first."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from samebits.tile import placement
-from samebits.tile.cuda.target import Target
 from samebits.tile.estimate import Estimate
+from samebits.tile.extents import Extents, extents
 from samebits.tile.program import Program
 from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.targets.target import Target
 
 
 class _Space(NamedTuple):
@@ -22,8 +25,13 @@ class _Space(NamedTuple):
 _SPACES = {  # clusters of four leave an H100's multiprocessors idle
     "wgmma": _Space([(64, 4), (128, 8), (192, 12), (256, 8)], range(16, 257, 16), [(1, 1), (2, 1), (1, 2)], 12),
     "mma": _Space([(16, 4), (32, 4), (64, 4), (128, 4), (128, 8), (256, 8)], (32, 64, 128, 256), [(1, 1)], 3),
+    "mfma": _Space(
+        [(128, 8), (256, 8), (64, 8), *((rows, 4) for rows in (32, 64, 128, 256))], (64, 128, 256), [(1, 1)], 3
+    ),
+    "simdgroup_matrix": _Space([(64, 4), (32, 4)], (32, 64), [(1, 1)], 1),
 }
 _SMALLEST = Schedule(64, 16, 1, 4)
+_APPLE_CORES = 10  # an M4's
 
 
 def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> Iterator[Schedule]:
@@ -33,9 +41,15 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     if any(op.shape[placement.contiguous_axis(program, op)] == "columns" for op in stages):
         widths = [width for width in widths if width % 32 == 0]  # narrower panels take too many fetches
     choices = itertools.product(space.rows_and_warps, widths, space.clusters)
-    schedules = [Schedule(rows, columns, 1, warps, cluster) for (rows, warps), columns, cluster in choices]
-    estimate, found = Estimate(program, target, shapes), False
-    ranked = sorted(schedules, key=lambda each: estimate.cycles(each, space.most_stages))
+    schedules = [
+        Schedule(rows, columns, 1, warps, cluster, persistent=target.nvidia)
+        for (rows, warps), columns, cluster in choices
+    ]
+    found = False
+    if target.nvidia:
+        ranked = sorted(schedules, key=partial(Estimate(program, target, shapes).cycles, most_stages=space.most_stages))
+    else:
+        ranked = sorted(schedules, key=partial(_rough_cost, target, extents(program, shapes)))
     for depths in (range(space.most_stages * any(op.loop for op in stages), 1, -1), (1,)):
         for schedule in (each for each in ranked if depths and _fits(program, target, each)):
             deeper = (replace(schedule, stages=depth) for depth in depths)
@@ -49,6 +63,14 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     except Unfit as error:
         raise Unfit(f"{program.name} is too large for {target.architecture}: even with {_SMALLEST}, {error}") from None
     yield _SMALLEST
+
+
+def _rough_cost(target: Target, grid: Extents, schedule: Schedule) -> float:
+    """Where nothing was ever timed: the waves of tiles, by a tile's products and operands."""
+    columns = schedule.columns
+    tiles = math.prod(grid.batches) * -(-grid.rows // schedule.rows) * -(-grid.columns // columns)
+    waves = -(-tiles // (target.card.multiprocessors if target.card else _APPLE_CORES))
+    return waves * (schedule.rows * columns + 64 * (schedule.rows + columns))
 
 
 def _fits(program: Program, target: Target, schedule: Schedule) -> bool:

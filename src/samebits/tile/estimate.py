@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from samebits.formats.format import Format
 from samebits.models.throughput import Load, memory_bytes, operand_bytes, predict
 from samebits.tile import placement
-from samebits.tile.cuda.target import Target
 from samebits.tile.extents import extents
 from samebits.tile.program import Op, Program, evaluate, leaves, operand_shape, sizes
 from samebits.tile.schedule import Schedule
+from samebits.tile.targets.target import Target
 
 # What a plain GEMM does not show. These fit other timings on an H100.
 _RESTART = 170  # cycles from the end of a product to the start of a group's next
@@ -25,6 +25,8 @@ def _word(op: Op) -> int:
 
 class Estimate:
     def __init__(self, program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> None:
+        assert target.card
+        self._card = target.card
         self._program, self._target, self._extents = program, target, extents(program, shapes)
         known = sizes(shapes) | {leaf: self._extents.rows // 2 // leaf[1] for leaf in program.bands}
         self._steps: dict[Op | None, int] = {None: 1}
@@ -40,7 +42,7 @@ class Estimate:
 
     def cycles(self, schedule: Schedule, most_stages: int) -> float:
         """With as many stages as fit."""
-        (high, wide), (batches, rows, columns), card = schedule.cluster, self._extents, self._target.card
+        (high, wide), (batches, rows, columns), card = schedule.cluster, self._extents, self._card
         down, across = -(-rows // (schedule.rows * high)) * high, -(-columns // (schedule.columns * wide)) * wide
         received, fetched, each_step = [0, 0], 0.0, 0
         for op, straddles in self._straddling.items():

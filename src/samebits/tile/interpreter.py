@@ -18,7 +18,7 @@ from samebits.formats.format import FP32, Format
 from samebits.gemm.products import mma
 from samebits.tile import maths
 from samebits.tile.extents import extents
-from samebits.tile.program import Op, Program, Range, Window, evaluate, sizes
+from samebits.tile.program import Op, Program, Range, Window, evaluate, operand_shape, sizes
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
 from samebits.units.unit import Unit
@@ -37,19 +37,30 @@ class Part(NamedTuple):
 def instruction_for(gpu: Gpu) -> str | None:
     """The one that the kernels issue there."""
     offered = {unit.instruction for unit in catalog.units_of(gpu)}
-    return next((name for name in ("wgmma", "mma") if name in offered), None)
+    return next((name for name in maths.DIALECTS if name in offered), None)
+
+
+def unit_for(gpu: Gpu, instruction: str | None, a: Format, b: Format, depth: Any) -> Unit:
+    """The one with the longest K that divides the depth."""
+    offered = catalog.units_of(gpu)
+    usual = catalog.choose(gpu, offered, a, b, instruction=instruction)
+    alike = (
+        x for x in offered if (x.instruction, x.a, x.b, x.accumulator) == (usual.instruction, usual.a, usual.b, FP32)
+    )
+    return max((x for x in alike if depth % x.k == 0), key=lambda x: x.k, default=usual)
 
 
 def interpret(
     program: Program, arrays: Sequence[Array], gpu: Gpu, instruction: str | None, parts: Iterable[Part] | None = None
 ) -> None:
     """Fills the outputs, or only those of some parts of the grid."""
-    offered, instruction = catalog.units_of(gpu), instruction or instruction_for(gpu)
+    instruction = catalog.instruction_named(instruction) if instruction else instruction_for(gpu)
     units = {
-        op: catalog.choose(gpu, offered, _format(op.inputs[0]), _format(op.inputs[1]), instruction=instruction)
+        op: unit_for(gpu, instruction, _format(op.inputs[0]), _format(op.inputs[1]), operand_shape(op, 0)[1])
         for op in program.of_kind("mma")
     }
-    if program.of_kind("exp2") and offered[0].architecture != maths.EXP2_RECORDED_ON:
+    dialect, architecture = maths.DIALECTS.get(str(instruction), maths.Dialect()), catalog.units_of(gpu)[0].architecture
+    if program.of_kind("exp2") and dialect.exp2 is maths.exp2 and architecture != maths.EXP2_RECORDED_ON:
         message = "exp2 was recorded only on an H100, and is assumed to give the same bits on this GPU"
         warnings.warn(message, stacklevel=2)
     batches, rows, columns = extents(program, [x.shape for x in arrays])
@@ -61,7 +72,7 @@ def interpret(
     with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as cleanup:
         cleanup.callback(pool.shutdown, cancel_futures=True)
         while some := list(itertools.islice(tiles, 64 * threads)):
-            list(pool.map(lambda tile: _Run(program, arrays, units, tile).run(), some))
+            list(pool.map(lambda tile: _Run(program, arrays, units, dialect, tile).run(), some))
 
 
 def _format(op: Op) -> Format:
@@ -78,8 +89,10 @@ def _tiles(part: Part, band: int) -> Iterator[Part]:
 class _Run:
     """One tile's run. Register tiles are float32 arrays whatever their format, and shared ones keep their own."""
 
-    def __init__(self, program: Program, arrays: Sequence[Array], units: dict[Op, Unit], part: Part) -> None:
-        self.program, self.arrays, self.units, self.part = program, arrays, units, part
+    def __init__(
+        self, program: Program, arrays: Sequence[Array], units: dict[Op, Unit], dialect: maths.Dialect, part: Part
+    ) -> None:
+        self.program, self.arrays, self.units, self.dialect, self.part = program, arrays, units, dialect, part
         self.known = sizes([x.shape for x in arrays]) | {("batch", axis): i for axis, i in enumerate(part.batch)}
         self.values: dict[Op, Any] = {}
 
@@ -161,8 +174,11 @@ class _Run:
         a = a if op.inputs[0].kind == "stage" else round_to(a, _format(op.inputs[0]))
         return mma(a.T if op.detail[0] else a, b.T if op.detail[1] else b, c, unit=self.units[op], threads=1)
 
+    def _exp2(self, op: Op, x: Array) -> Array:
+        return self.dialect.exp2(x)
+
     def _sum(self, op: Op, x: Array) -> Array:
-        turns = x.reshape(len(x), -1, 4, 2).transpose(1, 3, 0, 2).reshape(-1, len(x), 4)
+        turns = x.reshape(len(x), -1, 4, self.dialect.run).transpose(1, 3, 0, 2).reshape(-1, len(x), 4)
         lanes = functools.reduce(np.add, turns)
         return np.asarray((lanes[:, :1] + lanes[:, 1:2]) + (lanes[:, 2:3] + lanes[:, 3:]))
 

@@ -17,6 +17,7 @@ from samebits.formats.format import FP32
 from samebits.tile.program import Element
 
 EXP2_RECORDED_ON = "hopper"
+_EXP2 = (0.000153264715, 0.00133908074, 0.00961850584, 0.0555035993, 0.240226477, 0.693147182, 1.0)
 
 
 def fma(x: Array, y: Array, z: Array) -> Array:
@@ -51,6 +52,32 @@ def exp2(x: Array) -> Array:
     return np.select([x != x, whole > 127, whole < -126], [x, np.float32(np.inf), np.float32(0)], value)
 
 
+def polynomial_exp2(x: Array) -> Array:
+    """For GPUs whose own exp2 was never recorded. It is 2^rint(x) times a minimax polynomial, within 0.8 ulps."""
+    near = np.where((x >= -126) & (x < 128), x, np.float32(0))
+    whole, power = np.rint(near), np.full_like(near, _EXP2[0])
+    for coefficient in _EXP2[1:]:
+        power = fma(power, near - whole, np.full(1, coefficient, np.float32))
+    value = (power.view(np.int32) + (whole.astype(np.int32) << 23)).view(np.float32)
+    return np.where(near == x, value, np.where(x < 0, np.float32(0), x + np.float32(np.inf)))
+
+
+class Dialect(NamedTuple):
+    """What differs between targets beside the matrix unit: exp2, and the neighbouring columns that one lane sums."""
+
+    exp2: Callable[[Array], Array] = exp2
+    run: int = 2
+
+
+DIALECTS = {
+    "wgmma": Dialect(),
+    "mma": Dialect(),
+    "mfma": Dialect(polynomial_exp2, 4),
+    "simdgroup_matrix": Dialect(polynomial_exp2),
+}
+"""By the instruction that a target issues, in the order in which they are preferred."""
+
+
 class Operation(NamedTuple):
     compute: Callable[..., Any]
     source: str
@@ -64,9 +91,9 @@ OPERATIONS = {
     "sub": Operation(np.subtract, "{} - {}", _NUMBERS),
     "mul": Operation(np.multiply, "{} * {}", _NUMBERS),
     "div": Operation(np.divide, "{} / {}"),
-    "fma": Operation(fma, "fmaf({}, {}, {})"),
-    "sqrt": Operation(np.sqrt, "sqrtf({})"),
-    "exp2": Operation(exp2, "hardware_exp2({})"),
+    "fma": Operation(fma, "fused({}, {}, {})"),
+    "sqrt": Operation(np.sqrt, "root({})"),
+    "exp2": Operation(exp2, "power_of_two({})"),
     "neg": Operation(np.negative, "-{}", _NUMBERS),
     "abs": Operation(np.abs, "magnitude({})", _NUMBERS),
     "maximum": Operation(maximum, "maximum({}, {})", _NUMBERS),

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from samebits.formats.format import BF16, E4M3, E5M2, FP16, FP32, Format
+from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, Format
 from samebits.tile.indices import Index, Span, combined, expression, range_of
 from samebits.tile.program import Extent, Grid, Range, Shape, Window
 from samebits.tile.tiles import GlobalTile, SharedTile, Tile, constant, elementwise, register_format, shown
 from samebits.tile.tracing import Value, current, misuse
 
 MAX_BLOCK = 256
-_FP8 = (E4M3, E5M2)
+FP8 = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
 
 
 def grid(*batches: Index | int, rows: Index | int, columns: Index | int | None = None) -> tuple[Any, ...]:
@@ -91,8 +91,8 @@ def stage(source: GlobalTile) -> SharedTile:
     window = _window(source)
     if len(source.shape) != 2 or not any(isinstance(extent, int) for extent in source.shape):
         raise misuse(f"a shared tile has two spans, at least one of them a block, and this is {shown(source.shape)}")
-    if source.dtype not in (FP16, BF16, *_FP8):
-        raise misuse(f"mma takes fp16, bf16, e4m3 or e5m2, not {source.dtype}")
+    if source.dtype not in (FP16, BF16, *FP8):
+        raise misuse(f"mma takes fp16, bf16 or fp8, not {source.dtype}")
     op = current().add("stage", (), window, (source.shape[0], source.shape[1]), source.dtype)
     return SharedTile(op, "column_major" if source.layout == "column_major" else "row_major")
 
@@ -135,7 +135,7 @@ def mma(a: SharedTile | Tile, b: SharedTile, c: Tile | None = None) -> Tile:
         raise misuse(f"mma takes tiles from tile.stage, or a in registers, not {a!r:.60} and {b!r:.60}")
     if a.shape[0] != "rows" or not isinstance(k := a.shape[1], int) or b.shape[0] != k or b.shape[1] == "rows":
         raise misuse(f"mma multiplies rows x K by K x N for a block of K, not {shown(a.shape)} by {shown(b.shape)}")
-    if a.dtype != b.dtype and not (a.dtype in _FP8 and b.dtype in _FP8):
+    if a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
         raise misuse(f"mma cannot multiply {a.dtype} by {b.dtype}")
     if isinstance(a.dtype, Format) and k * a.dtype.word.itemsize % 32:
         raise misuse(f"K must be a multiple of 32 for {a.dtype}, not {k}")
@@ -167,7 +167,7 @@ def fma(x: Tile | float, y: Tile | float, z: Tile | float) -> Tile:
 
 
 def exp2(x: Tile) -> Tile:
-    """The GPU's own 2^x: within 2 ulps, and 0 in place of a subnormal."""
+    """2^x within 2 ulps, and 0 in place of a subnormal."""
     return elementwise("exp2", x)
 
 

@@ -3,10 +3,10 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from samebits.formats.format import Format
+from samebits.formats.format import BF16, FP16, Format
 from samebits.tile.maths import OPERATIONS
 from samebits.tile.program import Op, Program
 from samebits.tile.schedule import Schedule
@@ -33,6 +33,21 @@ def kept(program: Program) -> frozenset[Op]:
         elif op.kind in ("mma", "sum", "amax", "carried"):
             held.add(op)
     return frozenset(held)
+
+
+@functools.lru_cache(maxsize=256)
+def with_held_operands(program: Program) -> Program:
+    """For GPUs with little shared memory: a 16-bit a that a loop takes from outside it is loaded into registers."""
+    copies: dict[Any, Op] = {}
+    for op in program.ops:
+        users = program.users[op]
+        held = op.kind == "stage" and op.shape[0] == "rows" and op.element in (FP16, BF16) and not op.loop
+        kind = "load" if held and any(user.loop for user in users) else op.kind
+        detail = tuple(copies[x] for x in op.detail) if op.kind == "end" else op.detail
+        copies[op] = replace(
+            op, kind=kind, inputs=tuple(copies[x] for x in op.inputs), detail=detail, loop=copies.get(op.loop)
+        )
+    return replace(program, ops=tuple(copies.values()))
 
 
 def worked_out(program: Program, op: Op) -> list[Op]:

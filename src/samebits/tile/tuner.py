@@ -17,13 +17,13 @@ from samebits.atomic import replacing
 from samebits.engines.choose import thread_count
 from samebits.errors import SamebitsError
 from samebits.plans.tables import parse
-from samebits.runtime import cuda, nvrtc, timing
+from samebits.runtime import cache, timing
 from samebits.tile.arrays import Memory
 from samebits.tile.choosing import candidates
-from samebits.tile.cuda.launch import Launch
-from samebits.tile.cuda.target import Target
+from samebits.tile.launches.tensors import Launcher
 from samebits.tile.program import Program
 from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.targets.target import Target
 from samebits.units.arithmetic import check_range
 
 _VERSION = 1
@@ -47,9 +47,9 @@ def tuning(schedules: int = 12) -> Iterator[None]:
 class Choice:
     """The file that holds the schedule for one program, set of shapes and kind of GPU."""
 
-    def __init__(self, device: cuda.Device, target: Target, program: Program, shapes: Sequence[Sequence[int]]) -> None:
-        key = repr((_VERSION, device.name, target, program.digest, [tuple(shape) for shape in shapes]))
-        self.path: Path = nvrtc.cache_folder() / "schedules" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    def __init__(self, device: str, target: Target, program: Program, shapes: Sequence[Sequence[int]]) -> None:
+        key = repr((_VERSION, device, target, program.digest, [tuple(shape) for shape in shapes]))
+        self.path: Path = cache.folder() / "schedules" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         self._target, self._program = target, program
 
     def read(self) -> Schedule | None:
@@ -69,16 +69,18 @@ class Choice:
                 stream.write(json.dumps(document, default=str).encode())
 
 
-def fastest(device: cuda.Device, target: Target, program: Program, tensors: Sequence[Any], count: int) -> Schedule:
-    def prepared(schedule: Schedule) -> Launch | None:
+def fastest(
+    launcher: Callable[[Schedule], Launcher], target: Target, program: Program, tensors: Sequence[Any], count: int
+) -> Schedule:
+    def prepared(schedule: Schedule) -> Launcher | None:
         with contextlib.suppress(Unfit):
-            return Launch(device, target, program, schedule, tensors)
+            return launcher(schedule)
         return None
 
     schedules = list(itertools.islice(candidates(program, target, [x.shape for x in tensors]), count))
     with ThreadPoolExecutor(thread_count(None)) as pool:
         launches = list(filter(None, pool.map(prepared, schedules)))
-    with sys.modules["torch"].cuda.device(device.index):
+    with sys.modules["torch"].cuda.device(tensors[0].device):
         seconds = timed(launches, tensors)
     return launches[int(seconds.argmin())].schedule
 

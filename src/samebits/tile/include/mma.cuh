@@ -1,6 +1,6 @@
 // sm_80 and later: every thread fetches tiles by cp.async, and each warp multiplies its part by mma.sync.
 
-#include "tiles.cuh"
+#include "nvidia.cuh"
 
 // The place is the tile's corner. An aligned array's lines are whole pieces of 16 bytes.
 template <int THREADS, class S, class Format, int N, int UNIT>

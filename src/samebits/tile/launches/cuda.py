@@ -1,11 +1,7 @@
 """Starting a program on CUDA tensors."""
 
 import functools
-import math
-import struct
-import sys
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from samebits.errors import Refused
@@ -13,12 +9,12 @@ from samebits.models import chips
 from samebits.models.chips import Card
 from samebits.runtime import cuda
 from samebits.runtime.functions import Arguments, Function, tensor_map
-from samebits.tile.arrays import ALIGNMENT, Memory
-from samebits.tile.cuda.emitter import Emitter, TensorMap
-from samebits.tile.cuda.target import Target
-from samebits.tile.extents import extents
-from samebits.tile.program import ArrayType, Program
+from samebits.tile.arrays import ALIGNMENT, Memory, as_struct
+from samebits.tile.launches.tensors import addresses_of, stream_of
+from samebits.tile.program import Program
 from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.targets.nvidia import Nvidia, TensorMap
+from samebits.tile.targets.target import Target
 
 
 @functools.cache
@@ -28,37 +24,20 @@ def card_of(device: cuda.Device) -> Card:
     )
 
 
+def device_of(index: int) -> cuda.Device:
+    return cuda.device(index)
+
+
 def target_of(device: cuda.Device, instruction: str | None) -> Target:
     target = Target.of(device.architecture, instruction, device.shared_limit, card_of(device))
-    if device.architecture != "sm_90":
-        message = f"tile kernels are compiled for {device.architecture}, but their bits were checked only on an H100"
-        warnings.warn(message, stacklevel=1)
+    target.warn()
     return target
 
 
-def _stream(index: int) -> int:
-    torch = sys.modules["torch"]
-    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # as Triton and Inductor ask
-    return int(quick(index) if quick else torch.cuda.current_stream(index).cuda_stream)
-
-
-def laid_out(tensors: Sequence[Any], copies: Mapping[int, ArrayType]) -> list[Any]:
-    """The tensors, with some replaced by copies whose lines are padded with zeros until they are aligned."""
-    result, torch = list(tensors), sys.modules["torch"]
-    for number, type in copies.items():
-        x = tensors[number].detach().view(getattr(torch, f"int{8 * tensors[number].itemsize}"))
-        x = x.mT if (turned := type.layout == "column_major") else x
-        *outer, length = (max(1, size) for size in x.shape)
-        padding = -length % (ALIGNMENT // x.itemsize)
-        room = (x.new_zeros if padding or not x.numel() else x.new_empty)(*outer, length + padding)
-        copy = room[tuple(map(slice, x.shape))].copy_(x)
-        result[number] = copy.mT if turned else copy
-    return result
-
-
 @functools.lru_cache(maxsize=512)
-def _loaded(device: cuda.Device, target: Target, program: Program, schedule: Schedule) -> tuple[Emitter, Function]:
+def _loaded(device: cuda.Device, target: Target, program: Program, schedule: Schedule) -> tuple[Nvidia, Function]:
     emitter = target.emitter(program, schedule)
+    assert isinstance(emitter, Nvidia)
     code, early = target.compile(emitter.source()), target.instruction == "wgmma"
     function = Function(device, code, emitter.name, emitter.threads, emitter.shared, schedule.blocks, early)
     if function.registers < emitter.least_registers:  # its warps would wait for ever for more
@@ -82,24 +61,17 @@ class Launch:
             self._emitter.shared,
         )
         self._memories = list(map(Memory.of, tensors))
-        batches, rows, columns = extents(program, [x.shape for x in self._memories])
-        down = -(-rows // (schedule.rows * schedule.cluster[0] * (2 if program.band else 1)))
-        clusters = math.prod(batches) * down * -(-columns // (schedule.columns * schedule.cluster[1]))
+        clusters = self._emitter.clusters([x.shape for x in self._memories])
         waves = -(-clusters * schedule.blocks // self._function.resident) if schedule.persistent and clusters else 1
         self._blocks = -(-clusters // waves) * schedule.blocks  # no more than end as soon
         self._arguments = functools.lru_cache(maxsize=256)(self._packed)
 
     def __call__(self, tensors: Sequence[Any]) -> None:
         if self._blocks:
-            stream = _stream(self._device.index)
-            addresses = [x.data_ptr() or x.untyped_storage().data_ptr() for x in tensors]  # an empty view gives 0
-            self._function.start(self._blocks, stream, self._arguments(*addresses))
+            self._function.start(self._blocks, stream_of(self._device.index), self._arguments(*addresses_of(tensors)))
 
     def _packed(self, *addresses: int) -> Arguments:
-        arrays = []
-        for address, (shape, strides, word) in zip(addresses, self._memories, strict=True):
-            numbers = [stride // word for stride in strides] + list(shape) or [0, 1]
-            arrays.append(struct.pack("P{0}q{0}i0q".format(len(numbers) // 2), address, *numbers))
+        arrays = map(as_struct, addresses, self._memories)
         return Arguments([*arrays, *(self._map(each, addresses[each.array]) for each in self._emitter.maps)])
 
     def _map(self, wanted: TensorMap, address: int) -> bytes:

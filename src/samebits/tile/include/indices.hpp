@@ -1,3 +1,11 @@
+// Indices, in the C++ that every target takes.
+
+INLINE int floor_div(int x, int y) { return y ? x / y - (x % y != 0 && (x < 0) != (y < 0)) : 0; }
+
+template <int N> struct Place {
+  int at[N];
+};
+
 // The orders of samebits.models.orders. `place` gives the tile of the n-th block, in a grid `down` by `across`.
 
 struct Cell {
@@ -42,7 +50,7 @@ struct Hilbert {
 
 template <unsigned WINDOW, unsigned CHUNK, unsigned CHIPLETS> struct Chiplet {
   static Cell place(unsigned n, unsigned down, unsigned across) {
-    constexpr unsigned DEAL = CHIPLETS * CHUNK;
+    const unsigned DEAL = CHIPLETS * CHUNK;
     if (n < down * across / DEAL * DEAL) n = n / DEAL * DEAL + n % CHIPLETS * CHUNK + n / CHIPLETS % CHUNK;
     return Grouped<WINDOW>::place(n, down, across);
   }

@@ -7,10 +7,11 @@ import numpy as np
 from samebits.models import banks
 from samebits.models.chips import limits
 from samebits.models.occupancy import most_registers
-from samebits.tile.cuda.emitter import PTX_TYPES, Emitter
-from samebits.tile.placement import Fetch, Panels, Ring
+from samebits.tile.placement import Fetch, Ring
 from samebits.tile.program import Op, Program
 from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.targets.emitter import squarest
+from samebits.tile.targets.nvidia import PTX_TYPES, Nvidia
 
 _INSTRUCTION = """struct {name} {{
   static INLINE void issue(float* upper, float* lower, uint4 a, unsigned b0, unsigned b1) {{
@@ -23,15 +24,6 @@ _INSTRUCTION = """struct {name} {{
 """
 
 
-def _warps_down(program: Program, schedule: Schedule) -> int:
-    """Warps also share out the grid's columns, if it has them. The squarest parts read the least shared memory."""
-    rows, columns, warps = schedule.rows, schedule.columns, schedule.warps
-    ways = [n for n in range(1, warps + 1) if not (warps % n or rows % (16 * n) or columns % (16 * (warps // n)))]
-    if program.grid.columns is None or not ways:
-        return warps
-    return min(ways, key=lambda n: rows / n + columns * n / warps)
-
-
 @functools.cache
 def swizzle_for(width: int) -> tuple[int, int]:
     """The shift and mask with which neither ldmatrix nor cp.async has a bank conflict, in panels of this width."""
@@ -42,17 +34,18 @@ def swizzle_for(width: int) -> tuple[int, int]:
     return shift, sum(1 << a for a, _ in found.terms)
 
 
-class Mma(Emitter):
-    instruction = "mma"
+class Mma(Nvidia):
+    instruction, header = "mma", "mma.cuh"
 
     def __init__(self, program: Program, schedule: Schedule, shared_limit: int) -> None:
-        super().__init__(program, schedule, _warps_down(program, schedule), shared_limit)
+        super().__init__(program, schedule, squarest(program, schedule), shared_limit)
         if schedule.blocks > 1:
             raise Unfit("clusters need wgmma")
         self.check_room(most_registers(limits("sm_80"), self.threads))
         self._fetches = {fetch.stages[0]: (ring, fetch) for ring in self.rings for fetch in ring.fetches}
 
-    def shared_type(self, panels: Panels) -> str:
+    def shared_type(self, stage: Op) -> str:
+        panels = self.panels[stage]
         return "Shared<{}, {}, {}, {}, {:#x}>".format(*panels, *swizzle_for(panels.width))
 
     def kernel(self) -> None:
@@ -102,10 +95,5 @@ class Mma(Emitter):
         (steps, k), (a, b) = self.k_steps(op), (PTX_TYPES[str(x.element)] for x in op.inputs[:2])
         name = f"m16n8k{k}_{a}_{b}_f32"
         self.instructions[name] = _INSTRUCTION.format(name=name, k=k, a=a, b=b)
-        if len(op.inputs) == 3:
-            self.accumulator(op)
-        else:
-            self.write(f"{self.type_of(op)} {self.name_of(op)}(EACH {{ return 0.0f; }});")
-        column = "warp_column - grid.column" if op.shape[1] == "columns" else "0"
-        operands = self.operand(op, 0, "warp_row - grid.row"), self.operand(op, 1, column)
-        self.write(f"multiply<{name}, {steps}>({self.name_of(op)}, {', '.join(operands)});")
+        self.accumulator(op)
+        self.write(f"multiply<{name}, {steps}>({self.name_of(op)}, {self.operands(op)});")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from samebits.formats.format import FP32, Format
 from samebits.tile import placement
-from samebits.tile.cuda.emitter import PTX_TYPES, Emitter, TensorMap
 from samebits.tile.placement import Fetch, Panels, Ring
 from samebits.tile.program import Op, Program
 from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.targets.nvidia import PTX_TYPES, Nvidia, TensorMap
 
 _REGISTERS = {4: (0, 255), 8: (40, 232), 12: (32, 160)}  # by warps: for the loading group, and for the others
 _BESIDE_INSTRUCTION = 32  # registers; one instruction must fit in those that the kernel starts with
@@ -43,8 +43,8 @@ def _instruction(name: str, shape: str, count: int, in_registers: bool, transpos
     return "\n".join([f"struct {name} {{", head, "    asm volatile(", *(" " * 8 + x for x in lines), "  }", "};\n"])
 
 
-class Wgmma(Emitter):
-    instruction = "wgmma"
+class Wgmma(Nvidia):
+    instruction, header = "wgmma", "wgmma.cuh"
 
     def __init__(self, program: Program, schedule: Schedule, shared_limit: int) -> None:
         if schedule.warps not in _REGISTERS:
@@ -60,7 +60,7 @@ class Wgmma(Emitter):
             raise Unfit("a cluster cannot reach across a grid that has no columns")
         if any(panels.lines % (8 * self._sharers(op)) for op, panels in self.panels.items()):
             raise Unfit(f"a cluster of {schedule.cluster} cannot fetch its tiles in shares of whole eights of lines")
-        self._sent = {op: self._panels_of(op) for op in program.of_kind("store") if self._by_tma(op)}
+        self._sent = {op: self._outgoing(op) for op in program.of_kind("store") if self._by_tma(op)}
         barriers = 16 * sum(ring.depth(schedule) for ring in self.rings)
         wanted = sum(self.counts(op)[0] // 2 * each.length // each.width for op, each in self._sent.items())
         room = (shared_limit - self.shared - barriers) // (_BUFFER * schedule.warps)
@@ -82,7 +82,7 @@ class Wgmma(Emitter):
     def _by_tma(self, store: Op) -> bool:
         return self.in_pairs(store) and self.packed(store)
 
-    def _panels_of(self, store: Op) -> Panels:
+    def _outgoing(self, store: Op) -> Panels:
         return Panels.of(16, 2 * self.schedule.length(store.shape[1]), self.schedule)
 
     def _promotion(self, op: Op) -> Op | None:

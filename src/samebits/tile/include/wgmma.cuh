@@ -1,6 +1,6 @@
 // Hopper: one thread fetches tiles by TMA into rings of slots, and groups of four warps multiply them by wgmma.
 
-#include "tiles.cuh"
+#include "nvidia.cuh"
 
 struct __align__(64) TensorMap {
   unsigned long long opaque[16];

@@ -1,0 +1,62 @@
+"""Starting a program on a ROCm build of PyTorch's tensors. Never run on hardware."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from samebits.errors import Unavailable
+from samebits.runtime import hip
+from samebits.tile.arrays import Memory, as_struct
+from samebits.tile.launches.tensors import addresses_of, stream_of
+from samebits.tile.program import Program
+from samebits.tile.schedule import Schedule
+from samebits.tile.targets.cdna import GENERATIONS
+from samebits.tile.targets.emitter import Emitter
+from samebits.tile.targets.target import Target
+
+_MOST_THREADS = (1 << 32) - 1  # in a grid
+
+
+def device_of(index: int) -> hip.Device:
+    return hip.device(index)
+
+
+def target_of(device: hip.Device, instruction: str | None) -> Target:
+    if device.architecture not in GENERATIONS:
+        raise Unavailable(f"tile kernels need gfx942 or gfx950, and {device.name} is {device.architecture}")
+    target = Target.named(device.architecture, instruction)
+    assert target.card
+    target.warn()
+    return target._replace(card=replace(target.card, multiprocessors=device.multiprocessors))
+
+
+def block_count(emitter: Emitter, shapes: Sequence[Sequence[int]], multiprocessors: int) -> int:
+    most = multiprocessors if emitter.schedule.persistent else _MOST_THREADS // emitter.threads // 8 * 8
+    return min(emitter.clusters(shapes), most)
+
+
+@functools.lru_cache(maxsize=512)
+def _loaded(device: hip.Device, target: Target, program: Program, schedule: Schedule) -> tuple[Emitter, hip.Function]:
+    emitter = target.emitter(program, schedule)
+    code = target.compile(emitter.source())
+    with sys.modules["torch"].cuda.device(device.index):
+        return emitter, hip.Function(device, code, emitter.name)
+
+
+class Launch:
+    """A program and a schedule, ready for any tensors with the shapes and strides of these."""
+
+    def __init__(
+        self, device: hip.Device, target: Target, program: Program, schedule: Schedule, tensors: Sequence[Any]
+    ) -> None:
+        self.schedule, self._index, self._memories = schedule, device.index, list(map(Memory.of, tensors))
+        self._emitter, self._function = _loaded(device, target, program, schedule)
+        self._blocks = block_count(self._emitter, [x.shape for x in self._memories], device.multiprocessors)
+
+    def __call__(self, tensors: Sequence[Any]) -> None:
+        if self._blocks:
+            arguments = b"".join(map(as_struct, addresses_of(tensors), self._memories))
+            with sys.modules["torch"].cuda.device(self._index):
+                self._function.start(self._blocks, self._emitter.threads, stream_of(self._index), arguments)

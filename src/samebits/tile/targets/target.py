@@ -1,0 +1,125 @@
+"""Which target a GPU gets, and compiling for it."""
+
+import functools
+import importlib.resources
+import math
+import re
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+from samebits.errors import BadValue, Unavailable, listed
+from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
+from samebits.models import chips
+from samebits.models.chips import Card
+from samebits.models.orders import Grouped, Order, RowMajor
+from samebits.runtime import clang, nvrtc
+from samebits.tile import placement
+from samebits.tile.program import Program
+from samebits.tile.schedule import Schedule
+from samebits.tile.targets import cdna, metal
+from samebits.tile.targets.emitter import Emitter
+from samebits.tile.targets.mma import Mma
+from samebits.tile.targets.wgmma import Wgmma
+from samebits.units.catalog import instruction_named
+
+METAL = "metal"
+_EMITTERS: dict[str, type[Emitter]] = {each.instruction: each for each in (Wgmma, Mma, cdna.Cdna, metal.Metal)}
+
+
+class Target(NamedTuple):
+    """`card` has the rates by which schedules are chosen. Apple's are not known."""
+
+    architecture: str
+    instruction: str
+    shared_limit: int
+    card: Card | None
+
+    @staticmethod
+    def of(architecture: str, instruction: str | None, shared_limit: int, card: Card | None) -> "Target":
+        if _number(architecture) >= 80:
+            offered = ["wgmma"] * (architecture == "sm_90") + ["mma"]
+        elif architecture in (*cdna.GENERATIONS, METAL):
+            offered = ["simdgroup_matrix" if architecture == METAL else "mfma"]
+        else:
+            raise Unavailable(f"tile kernels need sm_80 or later, gfx942, gfx950 or Metal, not {architecture}")
+        if (name := offered[0] if instruction is None else instruction_named(instruction)) not in offered:
+            raise BadValue(f"tile kernels use {listed(offered)} on {architecture}, not {name}")
+        return Target(architecture, name, shared_limit, card)
+
+    @staticmethod
+    def named(name: object, instruction: str | None = None) -> "Target":
+        """By a card or an architecture, with no device at hand."""
+        if str(name).strip().lower() == METAL:
+            return Target.of(METAL, instruction, metal.SHARED_LIMIT, None)
+        try:
+            card = chips.card(str(name))
+        except BadValue:
+            known = (each["architecture"] for each in chips.data("chips")["cards"].values())
+            raise BadValue(f"there is no target {name!r:.40}; choose {listed([*known, METAL])}") from None
+        return Target.of(card.architecture, instruction, card.limits.shared_per_block, card)
+
+    @property
+    def nvidia(self) -> bool:
+        return bool(_number(self.architecture))
+
+    @property
+    def caveat(self) -> str:
+        untried = self.nvidia and self.architecture != "sm_90"
+        return "compiled, but checked only on an H100" if untried else _EMITTERS[self.instruction].caveat
+
+    def warn(self) -> None:
+        if self.caveat:
+            message = f"tile kernels for {self.architecture} are {self.caveat}; `samebits selftest` checks them here"
+            warnings.warn(message, stacklevel=1)
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """Those that it multiplies."""
+        ocp = _number(self.architecture) >= 89 or self.architecture == "gfx950"
+        return FP16, BF16, *((E4M3, E5M2) * ocp), *((E4M3FNUZ, E5M2FNUZ) * (self.architecture == "gfx942"))
+
+    def emitter(self, program: Program, schedule: Schedule) -> Emitter:
+        """Raises Unfit if the schedule is."""
+        for op in program.of_kind("stage"):
+            if op.element not in self.formats:
+                raise Unavailable(f"{self.architecture} multiplies {listed(self.formats)}, not {op.element}")
+        schedule = schedule if schedule.order else replace(schedule, order=self._order(schedule))
+        if self.nvidia:
+            return (Wgmma if self.instruction == "wgmma" else Mma)(program, schedule, self.shared_limit)
+        if self.architecture == METAL:
+            return metal.Metal(placement.with_held_operands(program), schedule, self.shared_limit)
+        return cdna.Cdna(placement.with_held_operands(program), schedule, self.shared_limit, self.architecture)
+
+    def _order(self, schedule: Schedule) -> Order:
+        """On NVIDIA's GPUs, strips so high that the tiles which run together are near a square."""
+        if not (self.nvidia and self.card):
+            return cdna.GENERATIONS[self.architecture].order if self.card else RowMajor()
+        height = math.sqrt(self.card.multiprocessors * schedule.columns / schedule.rows) / schedule.cluster[0]
+        return Grouped(1 << max(0, int(math.log2(height) + 0.4)))
+
+    @property
+    def machine(self) -> str:
+        """The compiler's name for it."""
+        return self.architecture + "a" * (self.instruction == "wgmma")
+
+    def compile(self, source: str) -> bytes:
+        return nvrtc.cubin(whole(source), {}, self.machine) if self.nvidia else clang.code(whole(source), self.machine)
+
+
+def _number(architecture: str) -> int:
+    return int(architecture[3:]) if architecture.startswith("sm_") else 0
+
+
+@functools.cache
+def header(name: str) -> str:
+    return (importlib.resources.files("samebits.tile") / "include").joinpath(*name.split("/")).read_text("utf-8")
+
+
+def whole(source: str, folder: str = "", replaced: tuple[str, ...] = ()) -> str:
+    """With its headers in place. Those that are `replaced` come from the folder."""
+
+    def text(found: re.Match[str]) -> str:
+        return whole(header(folder * (found[1] in replaced) + found[1]), folder, replaced)
+
+    return re.sub(r'^#include "([\w.]+)"\n', text, source, flags=re.MULTILINE)
