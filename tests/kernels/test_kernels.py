@@ -138,7 +138,7 @@ def test_they_are_operators_that_torch_can_check_and_compile(torch, tensors):
     for length in (20, 7):
         same(compiled(x[:, :length], w, bias), layer(x[:, :length], w, bias))
     q = layer(*tensors)
-    torch.library.opcheck(torch.ops.samebits.gemm, (x, w.T, bias, "gelu", "fp32", "h100"))
+    torch.library.opcheck(torch.ops.samebits.gemm, (x, w.T, bias, "gelu", "fp32", True, "h100"))
     torch.library.opcheck(torch.ops.samebits.attention, (q, q, q, True, "h100"))
 
 

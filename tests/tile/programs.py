@@ -162,9 +162,15 @@ class Call(NamedTuple):
     arguments: list[Any]
     outputs: tuple[int, ...]
 
-    def interpreted(self, **options):
+    def interpreted(self, gpu="h100", **options):
+        return self.results(self.kernel, gpu=gpu, **options)
+
+    def simulated(self, target, **options):
+        return self.results(self.kernel.simulate, target=target, **options)
+
+    def results(self, run, **options):
         given = [np.zeros_like(x) if place in self.outputs else x for place, x in enumerate(self.arguments)]
-        self.kernel(*given, gpu="h100", **options)
+        run(*given, **options)
         return [given[place] for place in self.outputs]
 
 
@@ -236,3 +242,24 @@ def random_call(seed, rows):
     rng, format = seeded("drawn", seed), ("bf16", "fp16")[seed % 2]
     x, w = normal(rng, (3, rows, 128), format), normal(rng, (160, 32), format)
     return Call(drawn, [x, w, empty((format, "fp32")[seed % 3 == 0], 3, rows, 96), seed], (2,))
+
+
+def unset(format, *shape):
+    return np.empty(shape, as_format(format).dtype)
+
+
+def cube(format, out=None, *more, n=4096):
+    return gemm, unset(format, n, n), unset(format, n, n).T, unset(out or format, n, n), *more
+
+
+def heads(format, size, causal):
+    return attention, *(unset(format, 2, 16, 4096, size) for _ in "qkvo"), size, causal
+
+
+KERNELS = {
+    "bf16": lambda: cube("bf16"),
+    "fp16 gelu": lambda: cube("fp16", "fp16", unset("fp16", 4096), tile.gelu),
+    "fp8": lambda: cube("e4m3", "bf16"),
+    "causal 128": lambda: heads("bf16", 128, True),
+    "attention 64": lambda: heads("fp16", 64, False),
+}

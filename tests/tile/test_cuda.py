@@ -3,40 +3,17 @@
 import json
 import re
 
-import numpy as np
 import pytest
 
 from samebits import tile
 from samebits.errors import BadValue, Unavailable
-from samebits.formats.format import as_format
 from samebits.runtime import cuda
 from samebits.tile import Schedule, tuner
 from samebits.tile.launches import cuda as launch
 from samebits.tile.schedule import Unfit
 from samebits.tile.targets.target import Target
 from tests.tile import programs
-from tests.tile.programs import attention, gemm
-
-
-def unset(format, *shape):
-    return np.empty(shape, as_format(format).dtype)
-
-
-def cube(format, out=None, *more, n=4096):
-    return gemm, unset(format, n, n), unset(format, n, n).T, unset(out or format, n, n), *more
-
-
-def heads(format, size, causal):
-    return attention, *(unset(format, 2, 16, 4096, size) for _ in "qkvo"), size, causal
-
-
-KERNELS = {
-    "bf16": lambda: cube("bf16"),
-    "fp16 gelu": lambda: cube("fp16", "fp16", unset("fp16", 4096), tile.gelu),
-    "fp8": lambda: cube("e4m3", "bf16"),
-    "causal 128": lambda: heads("bf16", 128, True),
-    "attention 64": lambda: heads("fp16", 64, False),
-}
+from tests.tile.programs import KERNELS, cube, gemm, unset
 
 
 @pytest.fixture

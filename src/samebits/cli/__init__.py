@@ -15,12 +15,14 @@ from samebits.cli import (
     catalog,
     explaining,
     hardware,
+    kernels,
     models,
     plans,
     probing,
     products,
     recordings,
     reports,
+    selftest,
     studies,
 )
 from samebits.cli.output import remark, take_notes
@@ -31,7 +33,7 @@ app = typer.Typer(
 )
 for command in (products.matmul, products.compare, products.trace, explaining.explain, catalog.units, catalog.show):
     app.command()(command)
-for check in (probing.probe, probing.validate, hardware.layout, hardware.doctor):
+for check in (probing.probe, probing.validate, hardware.layout, hardware.doctor, selftest.selftest):
     app.command()(check)
 app.command(context_settings={"allow_interspersed_args": False})(recordings.record)
 for step in (recordings.replay, recordings.diff, recordings.shrink):
@@ -46,6 +48,10 @@ modelling = typer.Typer(help="Why a kernel is slow, with no GPU.")
 for question in (models.occupancy, models.gemm, models.banks, models.order):
     modelling.command()(question)
 app.add_typer(modelling, name="model")
+showing = typer.Typer(help="The shipped kernels for any GPU, with none at hand.")
+for view in (kernels.source, kernels.compile):
+    showing.command()(view)
+app.add_typer(showing, name="kernel")
 planning = typer.Typer(help="How PyTorch's kernels order their sums.")
 for action in (plans.show, plans.capture):
     planning.command()(action)

@@ -34,6 +34,7 @@ OnlyAccumulator = Annotated[str | None, Option(help="Only sums of this format.")
 OnlyK = Annotated[int | None, Option("--k", help="Only this K.")]
 Workers = Annotated[int | None, Option(min=1, max=256, help="Processes. By default one for each CPU, up to 16.")]
 Dask = Annotated[str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster that has this scheduler.")]
+Seed = Annotated[int, Option(min=0, help="For the inputs.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -1,7 +1,6 @@
 """The commands that question a device: `probe` and `validate`."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 from collections import Counter
@@ -19,14 +18,12 @@ from samebits.errors import BadFile, BadValue
 from samebits.formats.format import as_format
 from samebits.units import describe
 from samebits.units.catalog import units_of
-from samebits.units.storage import as_table, check_destination, write_units
+from samebits.units.storage import check_destination, write_units
 
 if TYPE_CHECKING:
     from samebits.probes.card import Outcome
     from samebits.probes.result import Probe
     from samebits.probes.validation import Check
-
-Seed = Annotated[int, Option(min=0, help="For the inputs.")]
 
 
 def probe(
@@ -43,7 +40,7 @@ def probe(
     k: options.OnlyK = None,
     findings: Annotated[bool, Option("--findings", help="Print every finding, as for a single form.")] = False,
     rates: Annotated[bool, Option(help="Measure rates and power, for which the GPU should be idle.")] = True,
-    seed: Seed = 0,
+    seed: options.Seed = 0,
     workers: options.Workers = None,
     as_json: options.Json = False,
 ) -> int:
@@ -77,7 +74,7 @@ def probe(
         outcomes = card.with_datapaths(device, outcomes, counted("timing", timed, len(timed)))
         probes = [each.probe for each in outcomes if each.probe]
         about = {"device": machine.name, "architecture": machine.architecture, "versions": machine.versions}
-        about |= {"caveat": machine.caveat, "forms": list(map(_outcome_data, outcomes))}
+        about |= {"caveat": machine.caveat, "forms": [each.as_data() for each in outcomes]}
     if (found := card.units(probes)) and output:
         write_units(output, found)
     if as_json:
@@ -87,14 +84,6 @@ def probe(
         if output:
             print("\n" + printable(f"{output}: {len(found) or 'not written, as there are no'} verified units"))
     return int(not found)
-
-
-def _outcome_data(outcome: "Outcome") -> dict[str, Any]:
-    if not (outcome.probe and outcome.layout and outcome.datapath):
-        return {"form": outcome.form.name, "problem": outcome.problem}
-    layout = {operand: fragment.formulas() for operand, fragment in outcome.layout._asdict().items()}
-    parts = {"layout": layout | {"verdict": outcome.layout_verdict}, "datapath": dataclasses.asdict(outcome.datapath)}
-    return {"form": outcome.form.name, "problem": "", "probe": outcome.probe.as_data(), **parts}
 
 
 def _print_probes(about: dict[str, Any], outcomes: Sequence["Outcome"], probes: Sequence["Probe"], every: bool) -> None:
@@ -140,7 +129,7 @@ def validate(
     b_dtype: options.OnlyBDtype = None,
     accumulator: options.OnlyAccumulator = None,
     k: options.OnlyK = None,
-    seed: Seed = 0,
+    seed: options.Seed = 0,
     workers: options.Workers = None,
     dask: options.Dask = None,
     as_json: options.Json = False,
@@ -164,16 +153,10 @@ def validate(
     if not any(check.tally for check in checks):
         raise BadValue(f"nothing could be checked against {gpu}: {checks[0].remark}")
     if as_json:
-        print_json({"checks": list(map(_check_data, checks)), "caveat": caveat})
+        print_json({"checks": [each.as_data() for each in checks], "caveat": caveat})
     else:
         _print_checks(checks, caveat)
     return int(any(check.tally and check.tally.mismatches for check in checks))
-
-
-def _check_data(check: "Check") -> dict[str, Any]:
-    tally = check.tally._asdict() if check.tally else {}
-    tally |= {"example": check.tally.example.as_data()} if check.tally and check.tally.example else {}
-    return {"unit": check.unit and as_table(check.unit), "against": check.against, "remark": check.remark, **tally}
 
 
 def _print_checks(checks: Sequence["Check"], caveat: str) -> None:

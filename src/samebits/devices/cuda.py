@@ -37,7 +37,7 @@ class Cuda(CompiledMachine):
     back_end = "cuda"
 
     def __init__(self, index: int = 0) -> None:
-        self._gpu = gpu = cuda.device(index)
+        self.index, self._gpu = index, (gpu := cuda.device(index))
         self.name, self.architecture, self.multiprocessors = gpu.name, gpu.architecture, gpu.multiprocessors
         self.versions = {"CUDA driver": gpu.driver, "NVRTC": nvrtc.release()}
 

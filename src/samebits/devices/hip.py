@@ -68,7 +68,7 @@ class Hip(CompiledMachine):
     caveat = "the HIP back end is compiled in tests, and was never run on hardware by its authors"
 
     def __init__(self, index: int = 0) -> None:
-        self._gpu = gpu = hip.device(index)
+        self.index, self._gpu = index, (gpu := hip.device(index))
         self.name, self.architecture, self.multiprocessors = gpu.name, gpu.architecture, gpu.multiprocessors
         self.versions = {"HIP runtime": gpu.runtime, "clang": clang.version()}
 

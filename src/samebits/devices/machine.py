@@ -21,6 +21,12 @@ class Machine(ABC):
     architecture: str
     versions: dict[str, str]
     caveat = ""
+    index = 0
+
+    @property
+    def model(self) -> str:
+        """The name by which to look for its shipped units."""
+        return self.architecture
 
     def forms(self) -> list[Form]:
         """Those that it may have."""

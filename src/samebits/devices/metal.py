@@ -70,7 +70,7 @@ def source(form: Form, body: str = _BODY) -> tuple[str, str]:
 
 class Metal(Machine):
     back_end = "metal"
-    caveat = "the Metal back end was never compiled by Apple's tools or run on hardware by its authors"
+    caveat = "the Metal back end was never compiled by Apple's toolchain or run on hardware by its authors"
 
     def __init__(self, index: int = 0) -> None:
         self._mx = mx = optional("mlx.core", "metal")
@@ -79,6 +79,10 @@ class Metal(Machine):
         about = (getattr(mx, "device_info", None) or mx.metal.device_info)()
         self.name, self.architecture = str(about["device_name"]), str(about["architecture"])
         self.versions = {"MLX": mx.__version__}
+
+    @property
+    def model(self) -> str:
+        return self.name
 
     def forms(self) -> list[Form]:
         generation = re.search(r"_g(\d+)", self.architecture)

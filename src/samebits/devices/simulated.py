@@ -41,7 +41,7 @@ def execute(form: Form, layout: Layout, unit: Unit, a: Array, b: Array, c: Array
     ):
         matrices.append(np.zeros((len(x), form.products, *shape), x.dtype))
         matrices[-1][:, *fragment.places.values()] = x
-    d = emulate(unit, *(x.reshape(-1, *x.shape[2:]) for x in matrices)).reshape(matrices[2].shape)
+    d: Any = emulate(unit, *(x.reshape(-1, *x.shape[2:]) for x in matrices)).reshape(matrices[2].shape)
     return np.ascontiguousarray(d[:, *layout.d.places.values()])
 
 

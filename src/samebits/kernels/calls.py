@@ -2,13 +2,14 @@
 
 import math
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from samebits.errors import BadType, BadValue, listed
 from samebits.formats.arrays import check_dense, is_mlx, is_tensor, to_numpy
-from samebits.formats.format import BF16, FP16, Format, as_format, format_of, type_name
+from samebits.formats.format import BF16, FP16, FP32, Format, as_format, format_of, type_name
 from samebits.gemm.shapes import result_shape
 from samebits.kernels import epilogue, flash, products
 from samebits.plans.call import natural_output
@@ -16,8 +17,8 @@ from samebits.tile.operations import FP8
 from samebits.tile.tiles import REGISTER_FORMATS
 from samebits.units.catalog import Gpu
 
-_HALVES = (FP16, BF16)
-_HEAD_SIZES = (64, 128)
+HALVES = (FP16, BF16)
+HEAD_SIZES = (64, 128)
 _MAX_BATCH_DIMENSIONS = 3
 
 
@@ -55,8 +56,10 @@ def _batched(x: Any, batch: tuple[int, ...]) -> Any:
     return (x.expand(whole) if is_tensor(x) else spread(x, whole)).reshape(math.prod(batch), *x.shape[-2:])
 
 
-def gemm(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, gpu: Gpu | None, dry: bool = False) -> Any:
-    a, format = _taken(a, "a", _HALVES + FP8, dry)
+def gemm(
+    a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, fused: bool, gpu: Gpu | None, dry: bool = False
+) -> Any:
+    a, format = _taken(a, "a", HALVES + FP8, dry)
     b, _ = _taken(b, "b", FP8 if format in FP8 else (format,), dry)
     shape, function = _product_shape(tuple(a.shape), tuple(b.shape)), epilogue.function_of(activation)
     b = b if b.ndim > 1 else b[:, None]
@@ -77,12 +80,14 @@ def gemm(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, gpu:
     elif a.ndim != 2:
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     flat = (*(x if y == 1 else y for x, y in zip(a.shape[:-2], b.shape, strict=False)), a.shape[-2], b.shape[-1])
-    products.gemm(a, b, stored := result if flat == shape else result.reshape(flat), bias, function, gpu=gpu)
+    stored, between = result if flat == shape else result.reshape(flat), partial(_new, flat, FP32, result)
+    for kernel, arguments in products.steps(a, b, stored, bias, function, None if fused else between):
+        kernel(*arguments, gpu=gpu)
     return stored.reshape(shape) if is_mlx(stored) else result  # MLX has no views
 
 
 def attention(q: Any, k: Any, v: Any, causal: bool, gpu: Gpu | None, dry: bool = False) -> Any:
-    q, format = _taken(q, "q", _HALVES, dry)
+    q, format = _taken(q, "q", HALVES, dry)
     (k, _), (v, _) = _taken(k, "k", (format,), dry), _taken(v, "v", (format,), dry)
     problem = None
     if (
@@ -92,8 +97,8 @@ def attention(q: Any, k: Any, v: Any, causal: bool, gpu: Gpu | None, dry: bool =
         or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
     ):
         problem = "each must be (batch, heads, length, D), with one batch and D, and k and v alike"
-    elif q.shape[3] not in _HEAD_SIZES:
-        problem = f"the head size must be {listed(_HEAD_SIZES)}"
+    elif q.shape[3] not in HEAD_SIZES:
+        problem = f"the head size must be {listed(HEAD_SIZES)}"
     elif not k.shape[1] or q.shape[1] % k.shape[1]:
         problem = "q's heads must be a multiple of k's"
     elif not k.shape[2]:

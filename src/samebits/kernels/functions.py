@@ -13,7 +13,7 @@ from samebits.tile import Tile
 from samebits.units.catalog import Gpu
 
 _OPERATORS = {
-    "gemm": "(Tensor a, Tensor b, Tensor? bias, str? activation, str? out_dtype, str? gpu) -> Tensor",
+    "gemm": "(Tensor a, Tensor b, Tensor? bias, str? activation, str? out_dtype, bool fused, str? gpu) -> Tensor",
     "attention": "(Tensor q, Tensor k, Tensor v, bool causal, str? gpu) -> Tensor",
 }
 
@@ -25,22 +25,25 @@ def gemm(
     bias: Any = None,
     activation: str | Callable[[Tile], Tile] | None = None,
     out_dtype: Any = None,
+    fused: bool = True,
     gpu: Gpu | None = None,
 ) -> Any:
     """activation(a @ b + bias), rounded once. A row's bits depend on nothing but that row, b and the bias.
 
     Args:
-        a: (..., M, K) of fp16, bf16, e4m3 or e5m2, with any strides and `np.matmul`'s rules for batches and vectors.
+        a: (..., M, K) of fp16, bf16 or fp8, with any strides and `np.matmul`'s rules for batches and vectors.
         b: (..., K, N) of the same format, or of either 8-bit one if a has 8 bits.
         bias: (N,) of fp32, fp16 or bf16, which is added in fp32.
         activation: `gelu`, `gelu_tanh`, `relu`, `silu`, `sigmoid`, or a function from a float32 `Tile` to another.
         out_dtype: fp32, fp16 or bf16. By default the operands' type, or float32 for 8 bits.
-        gpu: For arrays on the host, whose bits to give. CUDA tensors run on their GPU.
+        fused: If not, the product, the bias and the activation are a kernel each. The bits are the same.
+        gpu: For arrays on the host, whose bits to give. CUDA and HIP tensors and MLX arrays run on their GPU.
     """
+    _check_flag("fused", fused)
     if not _through_torch(gpu, a, b, a if bias is None else bias):
-        return calls.gemm(a, b, bias, epilogue.written(activation), out_dtype, gpu)
+        return calls.gemm(a, b, bias, epilogue.written(activation), out_dtype, fused, gpu)
     out = None if out_dtype is None else _format_name(out_dtype)
-    return sys.modules["torch"].ops.samebits.gemm.default(a, b, bias, _written(activation), out, gpu)
+    return sys.modules["torch"].ops.samebits.gemm.default(a, b, bias, _written(activation), out, fused, gpu)
 
 
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None = None) -> Any:
@@ -53,11 +56,15 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None =
         causal: Query i sees keys 0 to i.
         gpu: As for `gemm`.
     """
-    if not isinstance(causal, bool):
-        raise BadType(f"causal must be True or False, not {causal!r:.40}")
+    _check_flag("causal", causal)
     if not _through_torch(gpu, q, k, v):
         return calls.attention(q, k, v, causal, gpu)
     return sys.modules["torch"].ops.samebits.attention.default(q, k, v, causal, gpu)
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise BadType(f"{name} must be True or False, not {value!r:.40}")
 
 
 def _through_torch(gpu: object, *arrays: object) -> bool:

@@ -1,6 +1,7 @@
 """The matrix product, with a bias and an activation in its registers."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from samebits import tile
 from samebits.tile import Global, Tile
@@ -27,3 +28,32 @@ def gemm(
     if activation is not None:
         total = activation(total)
     tile.store(out[*batch, rows, columns], total.to(out.dtype))
+
+
+@tile.kernel
+def add_bias(x: Global, out: Global, bias: Global) -> None:
+    *batch, rows, columns = tile.grid(*out.shape[:-2], rows=out.shape[-2], columns=out.shape[-1])
+    tile.store(out[*batch, rows, columns], tile.load(x[*batch, rows, columns]) + tile.load(bias[columns]))
+
+
+@tile.kernel
+def activate(x: Global, out: Global, activation: Callable[[Tile], Tile] | None) -> None:
+    *batch, rows, columns = tile.grid(*out.shape[:-2], rows=out.shape[-2], columns=out.shape[-1])
+    total = tile.load(x[*batch, rows, columns])
+    tile.store(out[*batch, rows, columns], (activation(total) if activation else total).to(out.dtype))
+
+
+class Step(NamedTuple):
+    kernel: tile.Kernel
+    arguments: tuple[Any, ...]
+
+
+def steps(a: Any, b: Any, out: Any, bias: Any, activation: Any, between: Callable[[], Any] | None) -> list[Step]:
+    """One fused kernel, or with `between` the three passes that Rigel (arXiv 2606.12765) compares it with. That makes
+    the float32 arrays which carry the sums from one to the next, so the bits are the same."""
+    if between is None:
+        return [Step(gemm, (a, b, out, bias, activation))]
+    found = [Step(gemm, (a, b, sums := between()))]
+    if bias is not None:
+        found.append(Step(add_bias, (sums, sums := between(), bias)))
+    return [*found, Step(activate, (sums, out, activation))]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from samebits.devices import machines
 from samebits.devices.device import DeviceError
@@ -28,6 +29,14 @@ class Outcome:
     opcodes: list[str] | None = None
     probe: Probe | None = None
     datapath: Datapath | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        if not (self.probe and self.layout):
+            return {"form": self.form.name, "problem": self.problem}
+        layout = {operand: fragment.formulas() for operand, fragment in self.layout._asdict().items()}
+        found = {"form": self.form.name, "problem": "", "probe": self.probe.as_data()}
+        datapath = {"datapath": dataclasses.asdict(self.datapath)} if self.datapath else {}
+        return {**found, "layout": layout | {"verdict": self.layout_verdict}, **datapath}
 
 
 def tried(device: str, form: Form) -> Outcome:

@@ -64,7 +64,7 @@ def _back_end(name: str) -> Line:
     except Unavailable as error:
         return Line(name, "absent", str(error))
     try:
-        model = f"modelled as {architecture(found.architecture if name != 'metal' else found.name).name}"
+        model = f"modelled as {architecture(found.model).name}"
     except BadValue:
         model = "it has no shipped model: `samebits probe` can make one"
     versions = (f"{part} {version}" for part, version in found.versions.items())

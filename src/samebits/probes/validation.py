@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from samebits.recordings.container import as_path
 from samebits.recordings.sets import Recorded, read_sets
 from samebits.units.arithmetic import check_range
 from samebits.units.catalog import Gpu, architecture, units_of
+from samebits.units.storage import as_table
 from samebits.units.unit import Unit
 
 _CHUNK = 1 << 20  # outputs
@@ -56,6 +57,11 @@ class Check:
     against: str
     tally: Tally | None
     remark: str = ""
+
+    def as_data(self) -> dict[str, Any]:
+        tally = self.tally._asdict() if self.tally else {}
+        tally |= {"example": self.tally.example.as_data()} if self.tally and self.tally.example else {}
+        return {"unit": self.unit and as_table(self.unit), "against": self.against, "remark": self.remark, **tally}
 
 
 def validate(

@@ -126,6 +126,7 @@ Result: TypeAlias = Benchmark | Probing | Diff | Multiword | Errors
 _KINDS: dict[str, Any] = {
     "benchmark": Benchmark,
     "probe": Probing,
+    "selftest": Probing,
     "diff": Diff,
     "multiword": Multiword,
     "error": Errors,
@@ -140,7 +141,7 @@ def read(path: str | os.PathLike[str]) -> Result:
             not isinstance(kind := document.get("kind") if isinstance(document, dict) else None, str)
             or kind not in _KINDS
         ):
-            commands = listed(("bench", "study", "probe", "diff"))
+            commands = listed(("bench", "study", "probe", "selftest", "diff"))
             raise BadValue(f"a report reads unit files, and the JSON of {commands}; this is none of those")
         if kind == "benchmark":
             return Benchmark.of(document)

@@ -146,7 +146,8 @@ class Kernel:
         Args:
             gpu: Whose unit multiplies. By default the target's own, which for Metal is the M4's.
         """
-        chip = Target.named(target)
+        if (chip := Target.named(target)).nvidia:
+            raise BadValue(f"only the sources for gfx942, gfx950 and metal can be simulated, not {chip.machine}'s")
         gpu = gpu or ("m4" if chip.architecture == METAL else chip.architecture)
         catalog.units_of(gpu)
         arrays, constants = self._bound(args, kwargs)

@@ -67,10 +67,9 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
 
 def _rough_cost(target: Target, grid: Extents, schedule: Schedule) -> float:
     """Where nothing was ever timed: the waves of tiles, by a tile's products and operands."""
-    columns = schedule.columns
-    tiles = math.prod(grid.batches) * -(-grid.rows // schedule.rows) * -(-grid.columns // columns)
+    tiles = math.prod(grid.batches) * -(-grid.rows // schedule.rows) * -(-grid.columns // schedule.columns)
     waves = -(-tiles // (target.card.multiprocessors if target.card else _APPLE_CORES))
-    return waves * (schedule.rows * columns + 64 * (schedule.rows + columns))
+    return waves * (schedule.rows * schedule.columns + 64 * (schedule.rows + schedule.columns))
 
 
 def _fits(program: Program, target: Target, schedule: Schedule) -> bool:

@@ -27,7 +27,7 @@ INLINE unsigned block_count() { return __builtin_amdgcn_grid_size_x() / THREADS;
 INLINE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 
 // x, as a value that cannot be worked out before this point and kept in a register.
-INLINE unsigned afresh(unsigned x) {
+template <class T> INLINE T afresh(T x) {
   asm volatile("" : "+v"(x));
   return x;
 }

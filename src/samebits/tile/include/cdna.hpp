@@ -46,25 +46,25 @@ template <int LINES_, int LENGTH_, int WIDTH_, class Swizzle> struct Shared {
 // A tile on its way. Copies land in lane order, so each lane fetches the piece that the swizzle puts in its place.
 template <class S, class Format, int N, int UNIT> struct Transfer {
   static constexpr int PIECES = S::WIDTH / COPY_BYTES, AT_ONCE = THREADS / PIECES, ACROSS = 2 * N - 3 - UNIT,
-                       WORD = sizeof(typename Format::Word), TURNS = (S::LINES + AT_ONCE - 1) / AT_ONCE,
-                       COPIES = TURNS * (S::LENGTH / S::WIDTH);
+                       WORD = sizeof(typename Format::Word), PANELS = S::LENGTH / S::WIDTH,
+                       COPIES = (S::LINES + AT_ONCE - 1) / AT_ONCE * PANELS;
   const S tile;
   const Array<Format, N, UNIT>& array;
   const Place<N> corner;
-  const unsigned thread = afresh(thread_index());
+  const unsigned thread = afresh(thread_index()), line = thread / PIECES;
+  mutable const typename Format::Word* start = array.address(corner) + line * array.stride[ACROSS];
 
+  // Shares come in order.
   INLINE void issue(int share = 0, int shares = 1) const {
-    const unsigned line = thread / PIECES, wave = uniform(thread / 64);
-    Place<N> first = corner;
-    first.at[ACROSS] += line;
+    const unsigned wave = uniform(thread / 64);
     UNROLLED for (int copy = share * COPIES / shares; copy < (share + 1) * COPIES / shares; copy++) {
-      const int down = copy % TURNS * AT_ONCE, panel = copy / TURNS;
+      const int down = copy / PANELS * AT_ONCE, panel = copy % PANELS;
       const int along = (panel * S::WIDTH + S::moved(down, line, thread % PIECES * COPY_BYTES)) / WORD;
-      Place<N> place = first;
-      place.at[ACROSS] += down, place.at[UNIT] += along;
-      const void* source = array.address(first) + down * array.stride[ACROSS] + along;
+      Place<N> place = corner;
+      place.at[ACROSS] += down + line, place.at[UNIT] += along;
+      if (down && !panel) start = afresh(start) + AT_ONCE * array.stride[ACROSS];
       if (down + AT_ONCE <= S::LINES || down + line < S::LINES)
-        copy_to_shared<COPY_BYTES>(array.has(place) ? source : zeros(),
+        copy_to_shared<COPY_BYTES>(array.has(place) ? start + along : zeros(),
                                    tile.address + (panel * S::LINES + down) * S::WIDTH + wave * 64 * COPY_BYTES);
     }
   }

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from samebits.compiled import in_default_fp_state
 from samebits.devices import hip
 from samebits.devices.forms import Form, forms, known_layout
 from samebits.devices.simulated import execute
-from samebits.errors import BadValue, SamebitsError
+from samebits.errors import SamebitsError
 from samebits.formats.arrays import Array
 from samebits.runtime import host
 from samebits.tile.arrays import ALIGNMENT, Memory, address_of, as_struct, padded_shape
@@ -47,7 +47,12 @@ class _Job(ctypes.Structure):
     )
 
 
-def for_host(source: str, name: str, arguments: int, metal: bool) -> str:
+def for_host(emitter: Emitter) -> str:
+    metal = isinstance(emitter, Metal)
+    return _wrapped(emitter.source(), emitter.name, len(emitter.program.arrays) + metal, metal)
+
+
+def _wrapped(source: str, name: str, arguments: int, metal: bool) -> str:
     """C++ for the simulator. Metal's one threadgroup array is the only line of a kernel that changes."""
     given = [f"Argument{{{place}}}" for place in range(arguments)]
     given += ["uint3{0, uint(block), 0}", "current / 32", "lane()"] * metal
@@ -143,29 +148,21 @@ def _laid_out(x: Array, type: ArrayType | None) -> Memory:
     return Memory.of(room.mT if turned else room)
 
 
-def simulate(
-    emitter: Emitter,
-    arrays: Sequence[Array],
-    copies: Mapping[int, ArrayType],
-    gpu: Gpu,
-    edit: Callable[[str], str] = str,
-) -> None:
-    """Fills the outputs, unless it raises a Fault. `edit` may change the source first."""
+def simulate(emitter: Emitter, arrays: Sequence[Array], copies: Mapping[int, ArrayType], gpu: Gpu) -> None:
+    """Fills the outputs, unless it raises a Fault."""
     shapes = [x.shape for x in arrays]
     if isinstance(emitter, Metal):
         arena = Arena([*arrays, np.array([*itertools.chain(*shapes)], np.int32)], _row_major(emitter))
         order = [*emitter.inputs, len(arrays), *emitter.outputs]
         arguments = [np.uintp(address_of(arena.arrays[number])).tobytes() for number in order]
         named, blocks = _simdgroup_forms(), emitter.clusters(shapes)
-    elif isinstance(emitter, Cdna):
+    else:
+        assert isinstance(emitter, Cdna)
         arena = Arena(arrays, copies)
         arguments = [as_struct(address_of(x), Memory.of(x)) for x in arena.arrays]
         named = {hip.builtin(form): form for form in emitter.forms.values()}
         blocks = block_count(emitter, shapes, _MULTIPROCESSORS)
-    else:
-        raise BadValue("only the sources for gfx942, gfx950 and metal can be simulated")
-    text = edit(for_host(emitter.source(), emitter.name, len(arguments), isinstance(emitter, Metal)))
-    run(text, named, gpu, (blocks, emitter.threads, emitter.lanes), arguments, arena.spans)
+    run(for_host(emitter), named, gpu, (blocks, emitter.threads, emitter.lanes), arguments, arena.spans)
     arena.hand_back(sorted(emitter.program.outputs))
 
 

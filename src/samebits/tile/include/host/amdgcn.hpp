@@ -20,7 +20,7 @@ inline unsigned thread_index() { return simulator::current; }
 inline unsigned block_index() { return simulator::block; }
 inline unsigned block_count() { return simulator::job->blocks; }
 inline int uniform(int x) { return x; }
-inline unsigned afresh(unsigned x) { return x; }
+template <class T> T afresh(T x) { return x; }
 
 inline unsigned from_lane(unsigned x, int lane) {
   simulator::exchange(x);

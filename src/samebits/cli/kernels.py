@@ -1,0 +1,124 @@
+"""The commands that show a shipped kernel for any target: `kernel source` and `kernel compile`."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+from samebits.atomic import replacing
+from samebits.cli import options
+from samebits.cli.output import print_json, print_lines, print_table, progress
+from samebits.errors import BadValue
+from samebits.formats.format import Format, as_format
+
+if TYPE_CHECKING:
+    from samebits.tile.targets.emitter import Emitter
+    from samebits.tile.targets.target import Target
+
+Name = Annotated[
+    str, Argument(help="gemm, fused (with bias and GELU), three-pass (the same unfused), attention or causal.")
+]
+TargetName = Annotated[str, Option("--target", help="sm_90a, sm_89, gfx942, gfx950, metal, or a card such as a100.")]
+Dtype = Annotated[str | None, Option(help="The operands' format. By default bf16, or fp16 for Metal.")]
+Shape = Annotated[str | None, Option(help="MxNxK, or attention's HEADSxLENGTHxD, for which to choose the schedule.")]
+Tile = Annotated[str | None, Option(metavar="ROWSxCOLUMNS", help="In place of the chosen schedule's.")]
+Stages = Annotated[int | None, Option(help="Likewise.")]
+Warps = Annotated[int | None, Option(help="Likewise. On AMD's GPUs 8 play ping-pong, and 4 interleave.")]
+
+
+def _unset(format: Format, shape: tuple[int, ...]) -> Any:
+    """It is never read, and takes no memory."""
+    strides = [format.word.itemsize * math.prod(shape[axis + 1 :]) for axis, _ in enumerate(shape)]
+    return np.lib.stride_tricks.as_strided(np.empty(16, format.dtype), shape, strides, writeable=False)
+
+
+def _emitters(
+    name: str, target: "Target", dtype: str | None, shape: str | None, turned: bool, tile: str | None, **fields: Any
+) -> list["Emitter"]:
+    from samebits.kernels import samples
+
+    usual = ("16x4096x128" if target.card else "16x4096x64") if name in samples.ATTENTIONS else "4096x4096x4096"
+    format, sizes = (
+        as_format(dtype or ("bf16" if target.card else "fp16")),
+        options.sizes(shape or usual, "--shape", usual),
+    )
+    fields = {key: value for key, value in fields.items() if value is not None}
+    fields |= (
+        dict(zip(("rows", "columns"), options.sizes(tile, "--tile", "128x128", (2,)), strict=True)) if tile else {}
+    )
+    found = []
+    for kernel, arguments in samples.steps(name, format, sizes, _unset, turned)[0]:
+        fitting = kernel.schedules(*arguments, target=target.architecture)
+        nearest = max(fitting, key=lambda each: sum(getattr(each, key) == value for key, value in fields.items()))
+        found.append(kernel._emitter(arguments, {}, target, dataclasses.replace(nearest, **fields)))
+        fields = {}  # they are the product's
+    return found
+
+
+def source(
+    name: Name,
+    target_name: TargetName = "sm_90a",
+    dtype: Dtype = None,
+    shape: Shape = None,
+    transpose_b: options.TransposeB = False,
+    tile: Tile = None,
+    stages: Stages = None,
+    warps: Warps = None,
+    headers: Annotated[bool, Option(help="Put the headers in, so that each kernel compiles alone.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Print a kernel's CUDA, HIP or Metal source."""
+    from samebits.tile.targets.target import Target, whole
+
+    target = Target.named(target_name)
+    emitters = _emitters(name, target, dtype, shape, transpose_b, tile, stages=stages, warps=warps)
+    texts = [whole(each.source()) if headers else each.source() for each in emitters]
+    if as_json:
+        kernels = [{"name": each.name, "source": text} for each, text in zip(emitters, texts, strict=True)]
+        print_json({"target": target.machine, "caveat": target.caveat, "kernels": kernels})
+    else:
+        print("\n".join(texts), end="")
+
+
+def compile(
+    name: Name,
+    target_name: TargetName = "sm_90a",
+    dtype: Dtype = None,
+    shape: Shape = None,
+    transpose_b: options.TransposeB = False,
+    tile: Tile = None,
+    stages: Stages = None,
+    warps: Warps = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the cubin or code object.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a kernel with no GPU, and give its registers, shared memory and spills."""
+    from samebits.tile.resources import resources
+    from samebits.tile.targets.target import Target
+
+    options.check_output(output)
+    target = Target.named(target_name)
+    emitters = _emitters(name, target, dtype, shape, transpose_b, tile, stages=stages, warps=warps)
+    if output and (not target.card or len(emitters) > 1):
+        raise BadValue(
+            f"there is no one file to write: {'that is three kernels' if target.card else 'Metal is not compiled'}"
+        )
+    with progress("compiling"):
+        found = {each.name: (each.schedule, resources(target, each)._asdict()) for each in emitters}
+    for _, figures in found.values():
+        code = figures.pop("code")
+    if output:
+        with replacing(output) as stream:
+            stream.write(code)
+    if as_json:
+        kernels = [{"name": n, "schedule": vars(s) | {"order": str(s.order)}, **x} for n, (s, x) in found.items()]
+        print_json({"target": target.machine, "caveat": target.caveat, "kernels": kernels})
+        return
+    header = "kernel", "threads", "shared bytes", "registers", "spilled bytes", "blocks at once"
+    print_table(
+        header, ((n, *("unknown" if x is None else f"{x:,}" for x in each.values())) for n, (_, each) in found.items())
+    )
+    print_lines(f"{target.machine}: {target.caveat or 'run on an H100'}")

@@ -1,0 +1,162 @@
+"""What `samebits selftest` tries on a GPU, above all the kernels against the interpreter, and its verdicts."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebits.devices.forms import Form
+from samebits.devices.machine import Machine
+from samebits.errors import BadValue, SamebitsError, Unavailable, optional
+from samebits.formats.arrays import Array, to_numpy
+from samebits.formats.casting import round_to
+from samebits.formats.format import BF16, FP16, FP32, Format, as_format
+from samebits.kernels import samples
+from samebits.kernels.products import Step
+from samebits.probes.card import Outcome
+from samebits.probes.validation import Check
+from samebits.tile import Schedule
+from samebits.tile.targets.target import METAL, Target
+from samebits.units import catalog
+from samebits.units.describe import summary
+from samebits.units.unit import Unit
+
+_PRODUCT, _ATTENTION = (300, 520, 1000), (2, 300, 64)
+
+
+class Case(NamedTuple):
+    """`exact` inputs are small integers, whose sums no unit rounds. They test all but the arithmetic."""
+
+    kernel: str
+    format: Format
+    exact: bool = False
+    turned: bool = False
+    warps: int | None = None
+
+    @property
+    def name(self) -> str:
+        parts = [f"{self.kernel} {self.format}", "exact sums" * self.exact, "b transposed" * self.turned]
+        return ", ".join(filter(None, [*parts, f"{self.warps} waves" if self.warps else ""]))
+
+
+class Trial(NamedTuple):
+    """`verdict` is `same bits`, `DIFFERS`, `FAILED`, `not checked`, or a probe's own."""
+
+    check: str
+    verdict: str
+    detail: str = ""
+
+
+def target_of(machine: Machine) -> Target | None:
+    with contextlib.suppress(Unavailable):
+        return Target.of(METAL if machine.back_end == "metal" else machine.architecture, None, 0, None)
+    return None
+
+
+def forms_to_probe(machine: Machine) -> list[Form]:
+    """Those that the kernels issue, or else the GPU's first kind for 16-bit values."""
+    target, offered = target_of(machine), machine.forms()
+    instruction, formats = (target.instruction, target.formats) if target else (None, (FP16, BF16))
+    plain = [x for x in offered if not x.variant and x.formats.a in formats and x.formats[1:] == (x.formats.a, FP32)]
+    return [x for x in plain if instruction in (None, x.instruction) and (x.instruction != "mfma" or x.m == 16)]
+
+
+def shipped_units(machine: Machine, forms: Sequence[Form]) -> list[Unit]:
+    wanted = {(form.instruction, form.k, *form.formats) for form in forms}
+    with contextlib.suppress(BadValue):
+        return [x for x in catalog.units_of(machine.model) if (x.instruction, x.k, x.a, x.b, x.accumulator) in wanted]
+    return []
+
+
+def of_outcome(outcome: Outcome) -> Trial:
+    name, probe = f"probe {outcome.form.name}", outcome.probe
+    if not probe:
+        return Trial(name, "not checked", outcome.problem)
+    if "DIFFERS" in outcome.layout_verdict:
+        return Trial(name, "DIFFERS", f"its layout {outcome.layout_verdict}")
+    return Trial(
+        name,
+        "FAILED" if probe.verdict == "failed" else probe.verdict,
+        summary(probe.unit) if probe.unit else probe.reason,
+    )
+
+
+def of_check(check: Check) -> Trial:
+    name, tally = f"unit {check.unit and check.unit.name}", check.tally
+    if not tally:
+        return Trial(name, "FAILED", check.remark)
+    if tally.mismatches:
+        return Trial(name, "DIFFERS", f"{tally.mismatches:,} of {tally.samples:,} results; {tally.example}")
+    return Trial(name, "same bits", f"{tally.samples:,} results")
+
+
+def cases(target: Target) -> Iterator[Case]:
+    for format in target.formats:
+        for warps in (8, 4) if target.instruction == "mfma" else (None,):
+            yield Case("gemm", format, True, False, warps)
+            yield Case("gemm", format, False, True, warps)
+            if format == FP16:
+                yield from (Case(name, format, warps=warps) for name in samples.NAMES[1:])
+
+
+def tried(case: Case, machine: Machine, target: Target, units: Sequence[Unit], seed: int) -> Trial:
+    """`units` are those that are known to give this GPU's bits."""
+    unit = max((x for x in units if x.a == case.format), key=lambda x: x.k, default=None)
+    if case.exact:
+        unit = catalog.unit("m4", FP16).replace(a=case.format, b=case.format, instruction=target.instruction)
+    if unit is None:
+        return Trial(case.name, "not checked", "no unit is known to give this GPU's bits")
+    try:
+        send = _sender(machine)
+    except Unavailable as error:
+        return Trial(case.name, "not checked", str(error))
+    (steps, expected), (theirs, found) = _steps(case, seed, np.asarray), _steps(case, seed, send)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they say to run this
+            for step, their in zip(steps, theirs, strict=True):
+                step.kernel(*step.arguments, gpu=unit)
+                their.kernel(*their.arguments, schedule=_schedule(step, case.warps, target))
+        found = np.array(found.view(optional("mlx.core", "metal").int16)) if machine.back_end == "metal" else found
+        return _compared(case, to_numpy(found, "the result"), expected)
+    except (SamebitsError, RuntimeError, ValueError) as error:  # such as a compiler's or a driver's
+        return Trial(case.name, "FAILED", str(error)[:4000])
+
+
+def _steps(case: Case, seed: int, send: Any) -> tuple[list[Step], Any]:
+    rng = np.random.default_rng(seed)
+
+    def make(format: Format, shape: tuple[int, ...]) -> Any:
+        return send(round_to(rng.integers(-2, 3, shape) / 1 if case.exact else rng.standard_normal(shape), format))
+
+    shape = _PRODUCT if case.kernel in samples.PRODUCTS else _ATTENTION
+    return samples.steps(case.kernel, case.format, shape, make, case.turned)
+
+
+def _schedule(step: Step, warps: int | None, target: Target) -> Schedule | None:
+    fitting = step.kernel.schedules(*step.arguments, target=target.architecture) if warps else []
+    return max((each for each in fitting if each.warps == warps), key=lambda x: x.rows * x.columns, default=None)
+
+
+def _sender(machine: Machine) -> Any:
+    if machine.back_end == "metal":
+        library = optional("mlx.core", "metal")
+        new = library.array
+    else:
+        library = optional("torch", "torch")
+        if not library.cuda.is_available() or bool(library.version.hip) != (machine.back_end == "hip"):
+            raise Unavailable(f"this build of PyTorch cannot use {machine.name}")
+        new = functools.partial(library.tensor, device=f"cuda:{machine.index}")
+    return lambda x: new(x.view(f"i{x.itemsize}")).view(getattr(library, x.dtype.name))
+
+
+def _compared(case: Case, found: Array, expected: Array) -> Trial:
+    format = as_format(expected.dtype)
+    theirs, ours = found.view(format.word), expected.view(format.word)
+    if not len(wrong := np.argwhere(theirs != ours)):
+        return Trial(case.name, "same bits", f"{ours.size:,} outputs")
+    first = tuple(wrong[0].tolist())
+    example = f"{list(first)} is {format.hex(theirs[first])}, not {format.hex(ours[first])}"
+    return Trial(case.name, "DIFFERS", f"{len(wrong):,} of {ours.size:,} outputs; {example}")
