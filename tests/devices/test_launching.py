@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import subprocess
 import sys
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from types import SimpleNamespace
@@ -85,6 +86,14 @@ def test_hip(amd):
     amd.status = 100
     with pytest.raises(sb.SamebitsError, match="HIP found no GPU"):
         hip.Hip()
+
+
+def test_a_rocm_build_of_pytorch_loads_its_runtime_first(tmp_path):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/lib/libtorch_hip.so").touch()
+    (tmp_path / "torch/__init__.py").write_text("raise SystemExit(7)")
+    command = [sys.executable, "-c", "from samebits.runtime import hip; hip.device(0)"]
+    assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 7
 
 
 def tiled(rows, columns):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import tile
+from samebits import cli, tile
 from samebits.errors import BadValue
 from samebits.kernels import flash, products
 from samebits.tile import maths, tuner
@@ -255,3 +255,15 @@ def test_compute_sanitizer_is_clean_on_ragged_shapes(tool):
     line += [sys.executable, "-m", "tests.hardware.kernels", "ragged"]
     done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, env=environment, check=False)
     assert (done.returncode, "drawn 2" in done.stdout) == (0, True), done.stdout[-5000:] + done.stderr[-2000:]
+
+
+def test_selftest(tmp_path):
+    assert cli.run(["selftest", "-o", str(tmp_path / "found.json"), "--workers", "4"]) == 0
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert {each["verdict"] for each in found["kernels"]} == {"same bits"}
+    assert {each["probe"]["verdict"] for each in found["forms"]} == {"verified"}
+
+
+def test_three_passes_give_the_fused_bits(randn):
+    x, w, bias = randn(3, 300, 520), randn(410, 520), randn(410)
+    same(*(sb.kernels.gemm(x, w.T, bias=bias, activation="gelu", fused=fused) for fused in (False, True)))

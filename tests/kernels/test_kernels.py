@@ -189,7 +189,7 @@ def test_tensors_give_tensors_and_no_false_gradient(torch, tensors):
     with pytest.raises(BadValue, match="PyTorch cannot take a tile"):
         gemm(x, w.T, activation=torch.nn.functional.gelu, gpu="h100")
     assert gemm(x.to("meta"), w.T.to("meta")).shape == (2, 20, 128)
-    with pytest.raises(Unavailable, match="NVIDIA GPUs"):
+    with pytest.raises(Unavailable, match="CUDA, HIP and MLX"):
         sb.kernels.products.gemm(*(torch.empty(8, 8, dtype=x.dtype, device="meta") for _ in "abc"))
 
 

@@ -37,11 +37,11 @@ def compiled(kernel, *arguments, target, schedule=None):
 
 
 def main_loop(assembly):
-    """The innermost loop that multiplies."""
-    loops = re.finditer(
-        r"(?ms)^(\.LBB\w+):[^\n]*\n(?:\s*;[^\n]*\n)*?[^\n]*Inner Loop Header.*?s_cbranch\w+ \1$", assembly
-    )
-    return max((each[0] for each in loops), key=lambda text: text.count("v_mfma"))
+    """The innermost loop that multiplies, from its header. Its blocks may lie before that too."""
+    blocks = re.split(r"(?m)^(?=\.LBB|; %bb)", assembly)
+    (first,) = (n for n, text in enumerate(blocks) if "Inner Loop Header" in text and "v_mfma" in text)
+    mark = "Header=" + re.match(r"\.L(\w+)", blocks[first])[1]
+    return blocks[first] + "".join(text for text in blocks[first:] + blocks[:first] if mark + " " in text)
 
 
 def letters(text):

@@ -94,3 +94,14 @@ def test_a_rows_sum_has_its_stated_order():
     sums(x, out := np.empty(200, np.float32), gpu="h100")
     assert_same_bits(out, (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]))
     assert (out != x.cumsum(1)[:, -1]).any()
+
+
+def test_the_exp2_of_amd_and_apple_is_within_an_ulp():
+    x = np.float32(np.r_[seeded("exp2").uniform(-126, 128, 1 << 18), np.linspace(-1, 1, 1 << 18), -126, 127.99999])
+    got = mapped(tile.exp2, x.reshape(2, -1), gpu="mi300x").ravel()
+    assert np.abs((got - np.exp2(x.astype(np.float64))) / np.spacing(got)).max() < 0.8
+    edges = np.float32([-np.inf, -126.00001, -0.0, 1e-45, 3, 128, np.inf, np.nan])
+    assert bits(mapped(tile.exp2, edges, gpu="m4")).tolist() == [
+        *bits(np.float32([0, 0, 1, 1, 8, np.inf, np.inf])),
+        0x7FFFFFFF,
+    ]

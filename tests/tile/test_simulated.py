@@ -1,5 +1,6 @@
 """The HIP and Metal sources, run on the CPU, against the interpreter. A broken source must not pass."""
 
+import contextlib
 import itertools
 import re
 import shutil
@@ -133,15 +134,18 @@ BARRIER = r"(?m)^ +(barrier|receive)(<\d*>)?\(\);$"
 
 
 @pytest.mark.parametrize(
-    ("target", "schedule", "barriers"),
-    [("gfx950", PING_PONG, 6), ("gfx942", INTERLEAVE, 2), ("metal", Schedule(32, 32, 1, 4), 2)],
+    ("target", "schedule", "needed"),
+    [
+        ("gfx950", PING_PONG, [True, True, False, False, True, True]),  # two only make the waves take turns
+        ("gfx942", INTERLEAVE, [True, True]),
+        ("metal", Schedule(32, 32, 1, 4), [True, True]),
+    ],
 )
-def test_a_kernel_fails_without_any_one_of_its_barriers(edited, target, schedule, barriers):
-    assert_agrees(SMALL, target, schedule)
-    assert len(re.findall(BARRIER, gemm.source(*SMALL.arguments, target=target, schedule=schedule))) == barriers
-    for which in range(-barriers, 0):
-        edited(BARRIER, "" if target == "metal" else r"await<0>();", which)
-        with pytest.raises(host.Fault, match="races"):
+def test_a_kernel_fails_without_a_barrier_that_guards_memory(edited, target, schedule, needed):
+    assert len(re.findall(BARRIER, gemm.source(*SMALL.arguments, target=target, schedule=schedule))) == len(needed)
+    for which, guards in enumerate(needed, -len(needed)):
+        edited(BARRIER, "" if target == "metal" else "await<0>();", which)
+        with pytest.raises(host.Fault, match=r"races|which nothing wrote") if guards else contextlib.nullcontext():
             assert_agrees(SMALL, target, schedule)
 
 
@@ -239,12 +243,13 @@ def test_metals_source_is_c14_with_its_address_spaces_apart(name):
     emitter = call.kernel._emitter(call.arguments, {}, Target.named("metal"), None)
     spaces = [f"-D{word}=__attribute__((address_space({n})))" for n, word in enumerate(["device", "threadgroup"], 1)]
     command = ["clang++", "-std=c++14", "-fsyntax-only", "-Werror=c++17-extensions", "-Wno-unknown-attributes", *spaces]
-    command += ["-Dconstant=", "-Dthread=", "-DSEPARATE_ADDRESS_SPACES", "-xc++", "-"]
-    done = subprocess.run(command, input=host.for_host(emitter), capture_output=True, text=True, check=False)
+    command += ["-Dconstant=", "-Dthread=", "-xc++", "-"]
+    text = host.for_host(emitter).replace("half = simulator::Narrow<true>", "half = short")  # a class has one space
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     own = re.sub(r"//.*", "", host.whole(emitter.source()))
     assert not re.search(r"\[&\]|\[\]\(|\bdouble\b|long long", own)
-    references = re.findall(r"[(,] *([\w :]+(?:<[^()]*?>)?)& \w+[,)]", own)
+    references = re.findall(r"[(,] *([\w :]+(?:<[^()]*?>|\w))& \w+[,)]", own)
     assert references
     assert all("thread " in each for each in references)
 

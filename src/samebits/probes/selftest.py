@@ -119,7 +119,9 @@ def tried(case: Case, machine: Machine, target: Target, units: Sequence[Unit], s
             for step, their in zip(steps, theirs, strict=True):
                 step.kernel(*step.arguments, gpu=unit)
                 their.kernel(*their.arguments, schedule=_schedule(step, case.warps, target))
-        found = np.array(found.view(optional("mlx.core", "metal").int16)) if machine.back_end == "metal" else found
+        if machine.back_end == "metal":
+            (mx := optional("mlx.core", "metal")).eval(found)  # it compiles here, where an error can be caught
+            found = np.array(found.view(mx.int16))
         return _compared(case, to_numpy(found, "the result"), expected)
     except (SamebitsError, RuntimeError, ValueError) as error:  # such as a compiler's or a driver's
         return Trial(case.name, "FAILED", str(error)[:4000])

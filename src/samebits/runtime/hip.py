@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -24,6 +25,8 @@ _BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 def _library() -> Any:
     """The copy that is loaded already, such as PyTorch's, since a process should have one. Else ROCm's or a wheel's."""
     names = [f"libamdhip64.so{version}" for version in ("", ".7", ".6", ".5")]
+    if (torch := importlib.util.find_spec("torch")) and any(Path(str(torch.origin)).parent.glob("lib/*torch_hip*")):
+        importlib.import_module("torch")  # it loads its own, which must come first
     folders = [Path(os.environ.get("ROCM_PATH", "/opt/rocm")), *(Path(each, "_rocm_sdk_core") for each in sys.path)]
     files = [*(str(folder / "lib" / name) for folder in folders for name in names), *names]
     for name, mode in (*((name, os.RTLD_NOLOAD) for name in names), *((name, os.RTLD_LOCAL) for name in files)):

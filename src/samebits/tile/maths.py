@@ -1,7 +1,7 @@
 """The elementwise operations: what each takes, its value on the CPU, and its source on a GPU.
 
 Each float32 result is the exact one rounded once to nearest even, with subnormals, except for `exp2`. No operation can
-tell one NaN from another, and a store writes them all alike.
+tell one NaN from another, and a store writes them all alike. Apple's GPUs flush subnormals, which is not modelled.
 """
 
 import functools

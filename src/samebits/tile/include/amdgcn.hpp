@@ -5,8 +5,9 @@
 
 #define INLINE __attribute__((always_inline)) inline
 #define UNROLLED _Pragma("unroll")
-#define KERNEL(THREADS) \
-  _Pragma("clang force_cuda_host_device end") extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void
+#define KERNEL(THREADS)                                  \
+  _Pragma("clang force_cuda_host_device end") extern "C" \
+      __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void
 #define LDS __attribute__((address_space(3)))
 
 INLINE float from_bits(unsigned x) { return __builtin_bit_cast(float, x); }
@@ -52,9 +53,9 @@ template <int N> struct alignas(4 * N) Words {
 template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 
 // d[0] to d[3] += a @ b, where the builtin takes its operands as the type that comes last.
-#define MFMA(BUILTIN, a, b, d, ...)                                                                     \
-  const auto sums = BUILTIN(__builtin_bit_cast(__VA_ARGS__, a), __builtin_bit_cast(__VA_ARGS__, b),     \
-                            Vector<float, 4>{d[0], d[1], d[2], d[3]}, 0, 0, 0);                         \
+#define MFMA(BUILTIN, a, b, d, ...)                                                                 \
+  const auto sums = BUILTIN(__builtin_bit_cast(__VA_ARGS__, a), __builtin_bit_cast(__VA_ARGS__, b), \
+                            Vector<float, 4>{d[0], d[1], d[2], d[3]}, 0, 0, 0);                     \
   d[0] = sums[0], d[1] = sums[1], d[2] = sums[2], d[3] = sums[3]
 
 // Shared memory, by byte addresses
@@ -86,12 +87,15 @@ template <int BYTES> INLINE void copy_to_shared(const void* source, unsigned add
   const unsigned start = uniform(unsigned((unsigned long long)shared_memory()) + address);
   if constexpr (BYTES == 16)
     asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off" ::"v"(source), "{m0}"(start) : "memory");
-  else
-    asm volatile("s_nop 0\n\tglobal_load_lds_dword %0, off" ::"v"(source), "{m0}"(start) : "memory");
+  else asm volatile("s_nop 0\n\tglobal_load_lds_dword %0, off" ::"v"(source), "{m0}"(start) : "memory");
 }
 
 __attribute__((device)) const Words<4> NOTHING{};
 INLINE const void* zeros() { return &NOTHING; }
+
+template <class T> INLINE T read_global(const T* address) {
+  return *(const T __attribute__((address_space(1)))*)address;
+}
 
 // Order
 

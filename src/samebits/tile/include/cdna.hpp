@@ -12,10 +12,8 @@ using e4m3fnuz = e4m3;
 using e5m2fnuz = e4m3;
 
 template <class Format> INLINE auto pair(float x, float y) {
-  if constexpr (sizeof(typename Format::Word) == 4)
-    return Words<2>{Format::word(x), Format::word(y)};
-  else
-    return Format::word(x) | unsigned(Format::word(y)) << 16;
+  if constexpr (sizeof(typename Format::Word) == 4) return Words<2>{Format::word(x), Format::word(y)};
+  else return Format::word(x) | unsigned(Format::word(y)) << 16;
 }
 
 // Each product is issued as its transpose, b.T @ a.T. A thread then has one row of each slab of 16, and four columns
@@ -25,6 +23,9 @@ INLINE int lane() { return thread_index() % 64; }
 #define row_of(r) ((r) * 16 * WARPS_DOWN + own_lane % 16)
 #define column_of(c) ((c) / 4 * 16 + (c) % 4 + own_lane / 16 * 4)
 INLINE float along_row(float x, int apart) { return from_bits(from_lane(to_bits(x), lane() ^ 16 * apart)); }
+
+// With no branch, or each read would be awaited before the next starts.
+#define READ_IF(inside, address) read_global(inside ? address : (decltype(address))zeros())
 
 #include "tiles.hpp"
 
@@ -84,7 +85,8 @@ template <int LEFT = 63> INLINE void receive() {
 
 // 16 rows of a or columns of b, and one instruction's K. A lane has WORDS registers of neighbouring terms. Reads
 // across the lines take too many addresses to keep, so those come from a `fresh` copy of the thread's index.
-template <int WORDS, bool ALONG_K, class S> INLINE Words<WORDS> piece(Operand<ALONG_K, S> x, int offset, int step, unsigned fresh) {
+template <int WORDS, bool ALONG_K, class S>
+INLINE Words<WORDS> piece(Operand<ALONG_K, S> x, int offset, int step, unsigned fresh) {
   const unsigned own = ALONG_K ? lane() : fresh % 64, index = own % 16, quarter = own / 16, first = x.first + offset;
   Words<WORDS> found;
   if constexpr (ALONG_K) {

@@ -81,6 +81,8 @@ INLINE int row_of(int r) { return r / 2 * 16 * WARPS_DOWN + r % 2 * 8 + lane() /
 INLINE int column_of(int c) { return c / 2 * 8 + c % 2 + lane() % 4 * 2; }
 INLINE float along_row(float x, int apart) { return __shfl_xor_sync(~0u, x, apart); }
 
+#define READ_IF(inside, address) (inside ? *address : 0)
+
 #include "tiles.hpp"
 
 // Shared memory. A tile is LINES runs of LENGTH bytes, cut into panels WIDTH bytes wide. The swizzle is TMA's unless

@@ -26,7 +26,7 @@ template <class Format, int N, int UNIT> struct Array {
     UNROLLED for (int i = 0; i < N; i++) found += place.at[i] * (i == UNIT ? 1 : stride[i]);
     return found;
   }
-  INLINE float read(Place<N> place) const { return Format::value(has(place) ? *address(place) : 0); }
+  INLINE float read(Place<N> place) const { return Format::value(READ_IF(has(place), address(place))); }
 };
 
 // The grid. A cluster takes tiles of the order in turn with the others. Where the work grows with the row, a FOLDED

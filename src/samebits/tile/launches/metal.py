@@ -81,4 +81,4 @@ def launch(target: Target, program: Program, schedule: Schedule, arrays: Sequenc
     for out, result in zip((arrays[n] for n in emitter.outputs), results, strict=True):
         if out.size:
             kept = result if covered else mx.where(result == _UNWRITTEN, out.view(result.dtype), result)
-            out[...] = kept.view(out.dtype)
+            out[()] = kept.view(out.dtype)

@@ -66,6 +66,8 @@ class Metal(Pipelined):
     def formula(self, op: Op) -> str:
         if op.kind == "load":
             return f"read_at({self.array(op.detail.array)}, {self.place(op.detail)})"
+        if op.kind == "div":
+            return "metal::precise::divide({}, {})".format(*map(self.element, op.inputs))
         return super().formula(op)
 
     def shared_type(self, stage: Op) -> str:

@@ -61,6 +61,11 @@ inline const void* zeros() {
   return &nothing;
 }
 
+template <class T> T read_global(const T* address) {
+  if (address != zeros()) simulator::check_global(address, sizeof(T));
+  return *address;
+}
+
 template <int BYTES> void copy_to_shared(const void* source, unsigned address) {
   const simulator::Bytes to{int(address) + simulator::lane() * BYTES, BYTES};
   if (source != zeros()) simulator::check_global(source, BYTES);

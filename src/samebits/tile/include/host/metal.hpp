@@ -2,7 +2,7 @@
 
 #include "lanes.hpp"
 
-#ifndef threadgroup
+#ifndef threadgroup  // a test makes these Clang's address spaces
 #define threadgroup
 #define device
 #define constant
@@ -30,7 +30,7 @@ namespace simulator {
 static int shared_bytes;
 
 inline threadgroup char* threadgroup_memory(int bytes) { return shared_bytes = bytes, (threadgroup char*)shared; }
-inline int shared_offset(const threadgroup void* x) { return (const char*)(size_t)x - shared; }
+template <class T> int shared_offset(T* x) { return (const char*)(size_t)x - shared; }
 
 // A 16-bit float. An assignment to one in threadgroup memory is checked.
 template <bool IS_HALF> struct Narrow {
@@ -41,14 +41,11 @@ template <bool IS_HALF> struct Narrow {
   explicit Narrow(float x) : word(to_half(x)) { static_assert(IS_HALF, ""); }
   explicit operator float() const { return from_half(word); }
 
-  void operator=(Narrow x) threadgroup {
-    if (!within((const void*)(size_t)this, 2, {shared, shared + MOST_SHARED})) return void(word = x.word);
+  void operator=(Narrow x) {
+    if (!within(this, 2, {shared, shared + MOST_SHARED})) return void(word = x.word);
     check_shared({shared_offset(this), 2}, shared_bytes, 2);
     write(&x, {shared_offset(this), 2}, now);
   }
-#ifdef SEPARATE_ADDRESS_SPACES
-  void operator=(Narrow x);
-#endif
 };
 
 }  // namespace simulator
@@ -69,6 +66,7 @@ inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline float rint(float x) { return __builtin_rintf(x); }
 
 namespace precise {
+inline float divide(float x, float y) { return x / y; }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 }  // namespace precise
 
@@ -97,10 +95,10 @@ void simdgroup_load(simdgroup_matrix<T, 8, 8>& to, const threadgroup T* from, ul
   }
 }
 
-template <bool IS_HALF>
-void simdgroup_multiply_accumulate(simdgroup_matrix<float, 8, 8>& d, simdgroup_matrix<simulator::Narrow<IS_HALF>, 8, 8> a,
-                                   simdgroup_matrix<simulator::Narrow<IS_HALF>, 8, 8> b, simdgroup_matrix<float, 8, 8> c) {
-  simulator::multiply(IS_HALF ? "fp16" : "bf16", a, b, c.elements, 2);
+template <class T>
+void simdgroup_multiply_accumulate(simdgroup_matrix<float, 8, 8>& d, simdgroup_matrix<T, 8, 8> a,
+                                   simdgroup_matrix<T, 8, 8> b, simdgroup_matrix<float, 8, 8> c) {
+  simulator::multiply(__is_same(T, half) ? "fp16" : "bf16", a, b, c.elements, 2);
   d = c;
 }
 
