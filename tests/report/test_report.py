@@ -93,6 +93,7 @@ def test_strings_from_files_stay_text(pages):
     ("name", "words"),
     [
         ("probe", "aligned sum of 16, 25 bits, toward zero"),
+        ("selftest", "aligned sum of 32, 13 bits"),
         ("diff", "slices of 1536"),
         ("pipeline", "CUTLASS 256x128, 6 stages"),
         ("order", "grouped:12"),

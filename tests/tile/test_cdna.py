@@ -81,6 +81,13 @@ def test_each_schedule_has_its_pattern_and_fits_with_no_scratch(target, warps, n
         assert re.search("Mr*g", loop)
 
 
+@pytest.mark.parametrize("target", MFMA)
+def test_default_attention_has_no_scratch(target):
+    assert (
+        figure(compiled(*programs.heads("bf16", 128, False), target=target).assembly, "private_segment_fixed_size") == 0
+    )
+
+
 def test_copies_stay_in_flight_across_steps():
     assembly, _ = compiled(*cube("bf16"), target="gfx950", schedule=Schedule(128, 256, 3, 8))
     assert set(re.findall(r"vmcnt\((\d+)\)", loop := main_loop(assembly))) == {"6", "63"}

@@ -31,6 +31,7 @@ _SPACES = {  # clusters of four leave an H100's multiprocessors idle
     "simdgroup_matrix": _Space([(64, 4), (32, 4)], (32, 64), [(1, 1)], 1),
 }
 _SMALLEST = Schedule(64, 16, 1, 4)
+_MOST_WHOLE_ROWS = 32  # a warp with more needs all of an AMD lane's registers for attention, or spills
 _APPLE_CORES = 10  # an M4's
 
 
@@ -44,6 +45,7 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     schedules = [
         Schedule(rows, columns, 1, warps, cluster, persistent=target.nvidia)
         for (rows, warps), columns, cluster in choices
+        if program.grid.columns is not None or rows // warps <= _MOST_WHOLE_ROWS
     ]
     found = False
     if target.nvidia:

@@ -34,7 +34,7 @@ GENERATIONS = {
     "gfx942": Generation(4, False, (16,), Chiplet(4, 16)),
     "gfx950": Generation(16, True, (32, 16), Chiplet(8, 64)),
 }
-_MOST_COPIES_LEFT = 63  # what s_waitcnt can count
+_MOST_COPIES_LEFT = 62  # s_waitcnt counts to 63, which means no wait
 _STRETCH_REGISTERS = 64
 _INSTRUCTION = """struct {name} {{
   static constexpr int WORDS = {words};
