@@ -165,7 +165,7 @@ def shapes(options):
 
 def plans(options):
     """Plans on the H100's units, as a multiple of the plain chain's time on one thread."""
-    split, narrow = sb.Split, {"instruction": "mma", "k": 16, "tile": 64}
+    split, narrow = sb.Split, {"instruction": "mma", "k": 16, "k_tile": 64}
     kinds = {
         "bf16": {
             "2 slices": lambda k: sb.Plan([split(k // 2)]),

@@ -23,7 +23,7 @@ CASES = [
 ]
 PLANS = [
     (torch.bfloat16, "bf16 in 2 slices", sb.Plan([sb.Split(2048)])),
-    (torch.bfloat16, "bf16 in slices of 264, each rounded", sb.Plan([sb.Split(264, partial="bf16")], tile=64)),
+    (torch.bfloat16, "bf16 in slices of 264, each rounded", sb.Plan([sb.Split(264, partial="bf16")], k_tile=64)),
     (torch.float8_e4m3fn, "e4m3 with fp32 sums every 128", sb.Plan([sb.Split(128)])),
 ]
 

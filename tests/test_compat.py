@@ -80,7 +80,7 @@ def test_the_sticky_bit_and_normalised_products():
         ({"neab": 1}, "needs fma"),
         ({"fma": 0}, "fma is the block"),
         ({"fma": 4.5}, "fma must be a whole number"),
-        ({"fma": 4, "frmode": "up"}, "frmode must be"),
+        ({"fma": 4, "frmode": "up"}, "frmode must be .*'up'$"),
         ({"fma": 4, "late_partial_sum": 1, "armode": "rz"}, "need armode 'rd'"),
         ({"fma": 4, "global_alignment": 0}, "structure flags"),
         (4, "params must be"),
@@ -89,3 +89,18 @@ def test_the_sticky_bit_and_normalised_products():
 def test_bad_parameters(params, words):
     with pytest.raises(sb.SamebitsError, match=words):
         compat.CustomTC(1, A, B, 0, 0, "fp16", "fp32", params)
+
+
+@pytest.mark.parametrize("how", [{}, {"squeeze_me": True}, {"struct_as_record": False}, {"simplify_cells": True}])
+def test_a_workspace_however_scipy_loads_it(how, tmp_path):
+    io, params = pytest.importorskip("scipy.io"), {"fma": 8.0, "neab": 1.0, "frmode": "rne"}
+    io.savemat(tmp_path / "w.mat", {"params": params, "informat": "binary16"})
+    saved = io.loadmat(tmp_path / "w.mat", **how)
+    expected = compat.CustomTC(1, A, B, 1, C, "fp16", "fp32", params)
+    assert_same_bits(compat.CustomTC(1, A, B, 1, C, saved["informat"], "fp32", saved["params"]), expected)
+
+
+def test_both_ways_to_name_a_format_work_in_both_places():
+    expected = compat.H100TC(1, A, B, 0, 0, "binary16", "binary32")
+    assert_same_bits(compat.H100TC(1, A, B, 0, 0, np.float16, "float32"), expected)
+    assert_same_bits(sb.matmul(A, B, gpu="h100", dtype="binary16", out_dtype="binary32").astype(float), expected)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from samebits import compat
 from samebits.errors import SamebitsError
 from samebits.formats.casting import cast
+from samebits.formats.format import Format
 from samebits.formats.scaling import quantize
 from samebits.gemm.multiword import multiword_matmul
 from samebits.gemm.products import matmul, mma
@@ -27,21 +28,29 @@ if TYPE_CHECKING:
     from samebits.explaining.report import Explanation
     from samebits.probes.probe import probe
     from samebits.probes.result import Probe
-    from samebits.probes.validation import validate
+    from samebits.probes.validation import Check, validate
     from samebits.recordings.diff import diff
+    from samebits.recordings.difference import Difference
     from samebits.recordings.launching import launch
     from samebits.recordings.reducing import shrink
     from samebits.recordings.replay import replay
+    from samebits.recordings.replayed import Replay
     from samebits.recordings.session import record
+    from samebits.recordings.shrunk import Shrunk
 
 __version__ = "0.1.0"
 __all__ = [
     "Call",
+    "Check",
+    "Difference",
     "Explanation",
+    "Format",
     "Plan",
     "Plans",
     "Probe",
+    "Replay",
     "SamebitsError",
+    "Shrunk",
     "Split",
     "Trace",
     "Unit",
@@ -65,16 +74,29 @@ __all__ = [
     "validate",
 ]
 
-
-_LATER = {"capture_plans": "capture.session", "explain": "explaining.explain", "Explanation": "explaining.report"}
-_LATER |= {"probe": "probes.probe", "Probe": "probes.result", "validate": "probes.validation"}
-_LATER |= {"record": "recordings.session", "replay": "recordings.replay", "diff": "recordings.diff"}
-_LATER |= {"shrink": "recordings.reducing", "launch": "recordings.launching"}
+_MODULES = ("kernels", "testing", "tile", "torch")
+_LATER = {
+    "capture_plans": "capture.session",
+    "explain": "explaining.explain",
+    "Explanation": "explaining.report",
+    "probe": "probes.probe",
+    "Probe": "probes.result",
+    "validate": "probes.validation",
+    "Check": "probes.validation",
+    "record": "recordings.session",
+    "launch": "recordings.launching",
+    "replay": "recordings.replay",
+    "Replay": "recordings.replayed",
+    "diff": "recordings.diff",
+    "Difference": "recordings.difference",
+    "shrink": "recordings.reducing",
+    "Shrunk": "recordings.shrunk",
+}
 
 
 def __getattr__(name: str) -> Any:
     """What few programs need loads when it is first used."""
-    if name in ("kernels", "testing", "tile", "torch"):
+    if name in _MODULES:
         return importlib.import_module(f"samebits.{name}")
     if name in _LATER:
         return getattr(importlib.import_module(f"samebits.{_LATER[name]}"), name)
@@ -82,4 +104,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """`torch` is left out, since tools fetch all that is listed, and it needs an extra."""
+    return sorted({*__all__, *_MODULES, "__version__"} - {"torch"})

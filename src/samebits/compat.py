@@ -4,20 +4,58 @@ Each computes D = alpha * A * B + beta * C and returns float64. docs/toolbox.md 
 results differ from the toolbox's, which is where the toolbox differs from the hardware.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from samebits.compiled import in_default_fp_state
-from samebits.errors import BadType, BadValue, listed, suggestion
+from samebits.errors import BadType, BadValue, SamebitsError
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to, to_numbers
-from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, FP64, TF32, Format, Rounding
+from samebits.formats.format import (
+    BF16,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FP16,
+    FP32,
+    FP64,
+    TF32,
+    Format,
+    Rounding,
+    as_format,
+)
 from samebits.gemm.products import mma
 from samebits.units import catalog
 from samebits.units.arithmetic import AlignedSum, Edges, FusedSum, GroupedSum, RoundedTree, Sum
 from samebits.units.unit import Unit
+from samebits.wording import listed, suggestion
+
+__all__ = [
+    "A2TC",
+    "A30TC",
+    "A100TC",
+    "B200TC",
+    "B200TCRN",
+    "GEMM",
+    "H100TC",
+    "H200TC",
+    "L40STC",
+    "MI100MC",
+    "MI210MC",
+    "MI250MC",
+    "MI300AMC",
+    "MI300XMC",
+    "RTXPRO6000TC",
+    "V100TC",
+    "AdaTC",
+    "CustomTC",
+    "Generic_BFMA_TC",
+    "custom_unit",
+]
 
 _FORMATS = {
     name: format
@@ -125,7 +163,10 @@ def custom_unit(informat: str, outformat: str, params: Any) -> Unit:
     try:
         rule = _sum(p, total)
     except BadValue as error:
-        raise BadValue(f"{error} (fma is the block, and neab + 23 the alignment_bits)") from None
+        ours = " (fma is the block, and neab + 23 the alignment_bits)" * any(
+            x in str(error) for x in ("block", "_bits")
+        )
+        raise BadValue(f"{error}{ours}") from None
     edges = Edges(
         flush_inputs=not p["in_subnormals"],
         flush_results=not p["out_subnormals"],
@@ -151,7 +192,10 @@ def _sum(p: dict[str, Any], total: Format) -> Sum:
         kept = bits if 0 < bits < total.fraction_bits else None
         cut: Any = "sticky" if p["stkbitenabled"] else "toward_zero"
         return AlignedSum(block, bits, max(p["min_exp_limit"], -300), rounding, kept, cut, not p["denorm_prd"])
-    _require(p["global_alignment"] or p["odd_even_grouping"], "one of the four structure flags must be set")
+    _require(
+        p["global_alignment"] or p["odd_even_grouping"],
+        "set one of the structure flags: global_alignment, odd_even_grouping, pair_wise_sum or correct_rounding",
+    )
     _require(
         str(p["armode"]).lower() == "rd" and p["denorm_prd"] and not p["stkbitenabled"] and p["min_exp_limit"] < -252,
         "late_partial_sum and odd_even_grouping need armode 'rd', denorm_prd 1, no sticky bit and no min_exp_limit",
@@ -182,20 +226,35 @@ def _matrix(x: object, name: str) -> Array:
 
 
 def _format(name: object) -> Format:
-    if str(name).lower() not in _FORMATS:
-        raise BadValue(f"unknown format {name!r}{suggestion(str(name), _FORMATS)}; choose {listed(_FORMATS)}")
-    return _FORMATS[str(name).lower()]
+    """By the toolbox's name for it, or as anywhere else."""
+    if (text := str(name := _unwrapped(name)).lower()) in _FORMATS:
+        return _FORMATS[text]
+    with contextlib.suppress(SamebitsError):
+        if (format := as_format(name)) in _FORMATS.values():
+            return format
+    raise BadValue(f"unknown format {name!r:.40}{suggestion(text, _FORMATS)}; choose {listed(_FORMATS)}")
+
+
+def _unwrapped(x: Any) -> Any:
+    """SciPy's `loadmat` puts a struct, a string or a number into arrays of one element."""
+    for _ in range(3):
+        x = x.flat[0] if isinstance(x, np.ndarray) and x.size == 1 else x
+    return str(x) if isinstance(x, np.str_) else x
 
 
 def _table(params: Any) -> dict[str, Any]:
-    if not isinstance(params, Mapping) and not hasattr(params, "__dict__"):
-        raise BadType(f"params must be a dict or an object with attributes, not {type(params).__name__}")
-    return {str(name): value for name, value in (params if isinstance(params, Mapping) else vars(params)).items()}
+    if isinstance(params := _unwrapped(params), np.void) and params.dtype.names:
+        params = {name: params[name] for name in params.dtype.names}
+    if not isinstance(params, Mapping):
+        if not hasattr(params, "__dict__"):
+            raise BadType(f"params must be a dict, a struct or an object with attributes, not {type(params).__name__}")
+        params = {name: value for name, value in vars(params).items() if not name.startswith("_")}
+    return {str(name): _unwrapped(value) for name, value in params.items()}
 
 
 def _whole(name: str, value: Any) -> int:
     """MATLAB's numbers are floats."""
-    number = _matrix(value, name)
+    number = _matrix(np.nan if isinstance(value, str) else value, name)
     if number.size != 1 or not np.isfinite(number).all() or number.item() % 1:
         raise BadValue(f"{name} must be a whole number, not {value!r:.40}")
     return int(number.item())

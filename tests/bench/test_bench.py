@@ -184,7 +184,7 @@ def test_the_command_saves_what_it_prints(tmp_path, monkeypatch, capsys):
         ("fp8 --dtype bf16", "takes e4m3"),
         ("--function torch:mm", "need a suite"),
         ("gemm --function math:pi", "not a function"),
-        ("gemm -o nowhere/x.json", "folder does not exist"),
+        ("gemm -o nowhere/x.json", "there is no folder"),
         ("--read x.json --tune", "takes no flags"),
         (f"--read {SAMPLE} attention", "has no attention suite"),
         ("--read nowhere.json", "No such file"),

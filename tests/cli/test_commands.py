@@ -95,7 +95,7 @@ def test_study_multiword(run):
     pytest.importorskip("matplotlib")
     line = "study multiword --gpu v100,mi300x --dtype fp16,e5m2 --words 2 --max-n 40"
     points = run(f"{line} -o t.csv --plot p.png --json")["points"]
-    assert [(p["input"], p["gpu"]) for p in points if p["n"] == 33] == [
+    assert [(p["dtype"], p["gpu"]) for p in points if p["n"] == 33] == [
         ("fp16", "v100"),
         ("fp16", "mi300x"),
         ("e5m2", "mi300x"),
@@ -108,11 +108,14 @@ def test_study_multiword(run):
 
 
 def test_units_and_show(run):
-    assert len(run("units --json")) == len(ALL_UNITS)
+    assert len(run("units --json")["units"]) == len(ALL_UNITS)
     assert all(word in run("units") for word in ("v100", "tcgen05", "recorded", "published", "described"))
     assert "v100" not in run("units h100")
     assert all(words in run("show h100 --dtype bf16") for words in ("2^(E-25)", "toward zero", "Evidence: recorded"))
-    assert run("show b200 --dtype e4m3 --instruction mma --json")["arithmetic"]["kind"] == "widened"
+    assert run("show b200 --dtype e4m3 --instruction mma --json")["unit"]["arithmetic"]["kind"] == "widened"
+    shown = run("show mi300x -o mine.toml --json")
+    assert (shown["unit"]["edges"]["product_overflow"], "Overflow gives Inf" in shown["edges"]) == (True, True)
+    assert [each["unit"] for each in run("units mine.toml --json")["units"]] == [shown["unit"]]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +127,8 @@ def test_units_and_show(run):
         ("matmul wide.npy b.npy --gpu h100 -o d.npy", "--dtype fp16"),
         ("matmul cut.npy b.npy --gpu h100 -o d.npy", "cut.npy: it is truncated"),
         ("matmul 'no\nsuch[bold].npy' b.npy --gpu h100", "no\\nsuch[bold].npy: no such file"),
+        ("matmul out_dtype.npy b.npy --gpu h100", "samebits: out_dtype.npy: no such file"),
+        ("matmul a.npy b.npy --gpu h100 -o ./dtype=bf16/d.npy", "cannot write dtype=bf16/d.npy"),
         ("matmul . b.npy --gpu h100", "directory"),
         ("matmul a.npy b.npy --gpu h100 -o d.xlsx", "must end in"),
         ("matmul a.npy b.npy --gpu h100 -o nowhere/d.npy", "no folder"),
@@ -136,7 +141,7 @@ def test_units_and_show(run):
         ("show h100 --k x", "--k"),
         ("study multiword --gpu h100 --words 0", "--words must be"),
         ("study multiword --gpu v100 --dtype bf16", "none of these GPUs"),
-        ("study multiword --gpu h100 -o t.xlsx", "must be a .csv file"),
+        ("study multiword --gpu h100 -o t.xlsx", "must end in .csv"),
         ("study error a.npy a.npy --gpu h100", "K does not match"),
         ("matmul a.npy b.npy --gpu mi355x", "no public bit-level model"),
         ("matmul a.npy b.npy --gpu none.toml", "none.toml: No such file"),

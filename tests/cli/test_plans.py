@@ -31,7 +31,7 @@ def test_show(run):
     assert sb.Plan.from_json(json.dumps(rows[0]["plan"])) == sb.plan_for(
         "linear", 1, 768, 3072, "bf16", gpu="h100", bias=True
     )
-    assert len(run(f"plans show -f {Path(__file__).parents[1] / 'plans/version1.json'}").splitlines()) == 4
+    assert len(run(f"plans show --plans {Path(__file__).parents[1] / 'plans/version1.json'}").splitlines()) == 4
 
 
 def test_explain_exits_with_1_only_for_the_impossible(run):
@@ -55,7 +55,7 @@ def test_explain_exits_with_1_only_for_the_impossible(run):
         ("plans show 8x8", "write MxNxK"),
         ("plans show 8x0x8", "n must be"),
         ("plans show 8x8x8 --op bmm", "op must be"),
-        ("plans show -f a.npy", "a.npy: it is not valid JSON"),
+        ("plans show --plans a.npy", "a.npy: it is not valid JSON"),
         ("plans capture 8x8x8 -o a.npy", "a.npy: it is not valid JSON"),
         ("plans capture 8x8x8 -o none/p.json", "no folder"),
         ("matmul a.npy b.npy --gpu h100 --plan none.json", "none.json: No such file"),

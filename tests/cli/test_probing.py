@@ -33,7 +33,7 @@ def test_a_probed_card_works_as_a_gpu(run, gpu):
         run(f"matmul a.npy b.npy --gpu {name} --out-dtype fp32 -o {name[:4]}.npy")
     assert Path("card.npy").read_bytes() == Path("h100.npy").read_bytes()
     (check,) = run("validate --gpu card.toml --samples 2e4 --json")["checks"]
-    assert (check["samples"] >= 20000, check["mismatches"]) == (True, 0)
+    assert (check["compared"] >= 20000, check["differing"]) == (True, 0)
 
 
 def test_forms_that_a_gpu_lacks_are_listed_and_nothing_is_written(run, gpu):
@@ -56,7 +56,7 @@ def test_a_wrong_unit_gets_a_small_counterexample(run, gpu):
 
 def test_recordings(run):
     checks = run(f"validate --gpu h100 {OURS} --json")["checks"]
-    assert (len(checks), sum(check["mismatches"] for check in checks)) == (36, 0)
+    assert (len(checks), sum(check["differing"] for check in checks)) == (36, 0)
     assert "the unit gives" in run(f"validate --gpu a100 {OURS}", 1)
 
 
@@ -75,13 +75,13 @@ def test_the_toolboxs_text(run, style):
     toolbox_files(*style)
     for path in ("set", "set/d_A100_fp32.txt", "set/a_A100_fp16.txt"):
         (check,) = run(f"validate --gpu a100 {path} --json")["checks"]
-        assert (check["samples"], check["mismatches"]) == (30, 0)
+        assert (check["compared"], check["differing"]) == (30, 0)
 
 
 def test_the_toolboxs_own_files(run, recordings):
     checks = run(f"validate --gpu a100 {recordings}/toolbox-text {recordings}/published-nvidia.npz --json")["checks"]
-    assert [check["mismatches"] for check in checks if check["unit"]][:2] == [0, 0]
-    assert not any(check.get("mismatches") for check in checks)
+    assert [check["differing"] for check in checks if check["unit"]][:2] == [0, 0]
+    assert not any(check.get("differing") for check in checks)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_damaged_text(run, damage, words):
 def test_a_plain_archive(run):
     a, b, c = np.load("a.npy"), np.load("b.npy"), np.ones((len(np.load("a.npy")), np.load("b.npy").shape[1]), "f4")
     np.savez("mine.npz", a=a, b=b, c=c, d=sb.mma(a, b, c, unit=sb.unit("mi300x", a.dtype)))
-    assert run("validate --gpu mi300x mine.npz --json")["checks"][0]["mismatches"] == 0
+    assert run("validate --gpu mi300x mine.npz --json")["checks"][0]["differing"] == 0
     np.savez("part.npz", **np.load("mine.npz"), **{"other.a": a})
     run("validate --gpu mi300x part.npz", 2)
     assert "no array 'other.b'" in run.err
@@ -117,7 +117,7 @@ def test_a_plain_archive(run):
         ("probe --simulate h100 --function numpy:matmul", "choose one of"),
         ("probe --function numpy:matmul", "needs --dtype"),
         ("probe --function numpy:nothing --dtype fp16", "cannot load"),
-        ("probe --simulate v100 --dtype bf16", "has nothing for --dtype bf16"),
+        ("probe --simulate v100 --dtype bf16", "has nothing for dtype bf16"),
         ("probe --simulate v100 -o card.txt", ".toml"),
         ("probe --device tpu", "there is no device"),
         ("validate --gpu h100 --samples 0.5", "--samples must be"),

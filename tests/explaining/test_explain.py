@@ -135,7 +135,7 @@ def test_the_setting_is_named(dtype, plan, setting):
 def test_autocast_and_a_widened_result_are_seen_through(torch):
     a, b = (torch.tensor(x) for x in operands("fp32"))
     found = sb.explain(a, b, sb.matmul(a, b, gpu="h100", dtype="bf16").double(), gpu="h100")
-    assert (found.verdict, found.fits[0].dtype.name, found.output_format.name) == ("reproduced", "bf16", "bf16")
+    assert (found.verdict, found.fits[0].dtype.name, found.out_dtype.name) == ("reproduced", "bf16", "bf16")
 
 
 def test_scales_and_fp64():
@@ -183,7 +183,7 @@ def no_search(monkeypatch):
     ("dtype", "plan"),
     [
         ("e4m3", sb.Plan([sb.Split(32, 2)])),
-        ("e4m3", sb.Plan([sb.Split(12288)], output="bf16")),
+        ("e4m3", sb.Plan([sb.Split(12288)], out_dtype="bf16")),
         ("bf16", sb.Plan([sb.Split(24, running="bf16")])),
         ("fp16", sb.Plan([sb.Split(5000)], accumulator="fp16")),
     ],
@@ -222,7 +222,7 @@ def test_a_large_sum_that_is_scaled_down_cannot_overflow(no_search):
 def test_one_widened_value_is_seen_through():
     a = sb.cast(np.ones((3, 999)), "bf16")
     found = sb.explain(a, a.T, np.full((3, 3), 1000, np.float32), gpu="h100")
-    assert (found.verdict, found.output_format.name) == ("reproduced", "bf16")
+    assert (found.verdict, found.out_dtype.name) == ("reproduced", "bf16")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -74,7 +74,7 @@ def test_sampled_outputs(samples):
 
 # One call for each way of summing.
 KINDS = {
-    (c.call.dtype, c.call.bias, p.kernel, p.k, p.tile, p.bias, *((s.partial, s.running) for s in p.splits)): c
+    (c.call.dtype, c.call.bias, p.kernel, p.k, p.k_tile, p.bias, *((s.partial, s.running) for s in p.splits)): c
     for c in LISTED
     for p in [c.plan]
 }

@@ -52,7 +52,7 @@ def test_gpt2_replays_on_the_cpu_and_its_batches_part(tmp_path):
 
 def test_small_recordings(tmp_path):
     for batch in (1, 8):
-        with sb.record(path := tmp_path / f"h100-gpt2-batch{batch}.safetensors", sample=4, modules="?*"):
+        with sb.record(path := tmp_path / f"h100-gpt2-batch{batch}.safetensors", lines=4, modules="?*"):
             runpy.run_path(str(GPT2))["main"](["--layers", "1", "--batch", str(batch)])
         keep(path)
         assert sb.replay(path).same

@@ -85,7 +85,7 @@ def test_the_two_fp8_instructions():
     assert_the_two_fp8_units(*units)
     assert [each.datapath.verdict for each in outcomes] == ["emulated", "native"]
     assert all(each.datapath.rate > 0 for each in outcomes)
-    assert [check.tally.mismatches for check in checks] == [0, 0]
+    assert [check.tally.differing for check in checks] == [0, 0]
 
 
 @pytest.mark.gpu

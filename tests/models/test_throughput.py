@@ -78,13 +78,13 @@ def test_it_names_the_bottleneck(run, flags, bottleneck):
 
 
 def test_the_commands_json(run):
-    found = run("model occupancy --arch sm_89 --threads 256 --registers 226 --shared 73728")
+    found = run("model occupancy --gpu sm_89 --threads 256 --registers 226 --shared 73728")
     assert (found["blocks_per_sm"], found["limited_by"]) == (1, ["registers", "shared memory"])
-    assert run("model occupancy --arch cdna4 --threads 512 --registers 128 --shared 81920")["blocks_per_sm"] == 2
-    assert run("model banks --arch sm_90 --pattern b32:lane*128")["swizzle"] == "2^=7, 3^=8, 4^=9, 5^=10, 6^=11"
-    assert run("model banks --arch sm_90 --pattern b32:lane*lane*lane*4", 1)["swizzle"] is None
-    assert run("model banks --arch sm_90 --pattern b32:lane*8 --swizzle none", 1)["patterns"][0]["ways"] == 2
-    assert run(f"model banks --arch sm_89 --pattern b64:{','.join(['8'] * 32)}")["source"].endswith("assumed for sm_89")
+    assert run("model occupancy --gpu cdna4 --threads 512 --registers 128 --shared 81920")["blocks_per_sm"] == 2
+    assert run("model banks --gpu sm_90 --pattern b32:lane*128")["swizzle"] == "2^=7, 3^=8, 4^=9, 5^=10, 6^=11"
+    assert run("model banks --gpu sm_90 --pattern b32:lane*lane*lane*4", 1)["swizzle"] is None
+    assert run("model banks --gpu sm_90 --pattern b32:lane*8 --swizzle none", 1)["patterns"][0]["ways"] == 2
+    assert run(f"model banks --gpu sm_89 --pattern b64:{','.join(['8'] * 32)}")["source"].endswith("assumed for sm_89")
     best, *others = run("model order --gpu mi300x --shape 4096x7936x1024")["orders"]
     assert best["cost"] < next(x["cost"] for x in others if x["order"] == "row-major")
     assert [x["banks"] for x in run("study banks --simulate gfx950")["banks"]] == [64, 32, 64, 32]
@@ -93,12 +93,12 @@ def test_the_commands_json(run):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("occupancy --arch sm_89 --threads 2048", "1 to 1024 threads"),
-        ("occupancy --arch sm_89 --threads 32 --registers 256", "0 to 255 registers"),
-        ("occupancy --arch sm_89 --threads 1024 --registers 65", "can have 64 registers each"),
-        ("occupancy --arch sm_89 --threads 32 --shared 101377", "101,376 bytes of shared memory"),
-        ("occupancy --arch gfx942 --threads 64 --shared 65537", "65,536 bytes"),
-        ("occupancy --arch sm_61 --threads 32", "unknown architecture"),
+        ("occupancy --gpu sm_89 --threads 2048", "1 to 1024 threads"),
+        ("occupancy --gpu sm_89 --threads 32 --registers 256", "0 to 255 registers"),
+        ("occupancy --gpu sm_89 --threads 1024 --registers 65", "can have 64 registers each"),
+        ("occupancy --gpu sm_89 --threads 32 --shared 101377", "101,376 bytes of shared memory"),
+        ("occupancy --gpu gfx942 --threads 64 --shared 65537", "65,536 bytes"),
+        ("occupancy --gpu sm_61 --threads 32", "unknown architecture"),
         ("gemm --gpu rtx4060 --shape 8x8x8 --tile 256x128x32 --stages 5", "101,376 bytes of shared memory"),
         ("gemm --gpu a100 --shape 8x8x8 --tile 256x256x32", "about 296 registers"),
         ("gemm --gpu a100 --shape 8x8x8 --family wgmma", "sm_90 alone"),
@@ -109,20 +109,20 @@ def test_the_commands_json(run):
         ("gemm --gpu h100 --shape 8x8x8 --tile 128x7x3", "whole instructions"),
         ("gemm --gpu h100 --shape 8x8x8 --tile 128x304x64", "256 at most"),
         ("gemm --gpu h100 --shape 8x8x8 --family wmma --stages 4", "single buffer"),
-        ("banks --arch sm_90 --swizzle 4^=7", "needs a --pattern"),
+        ("banks --gpu sm_90 --swizzle 4^=7", "needs a --pattern"),
         ("order --gpu mi355x --shape 32768x32768x32768", "fewer orders"),
         ("gemm --gpu h100 --shape 8x8", "three sizes"),
         ("gemm --gpu h100 --shape 8x8x8 --dtype fp32", "16 or 8 bits"),
         ("gemm --gpu t4 --shape 8x8x8", "no rates"),
-        ("banks --arch gfx942", "not known"),
-        ("banks --arch sm_90 --pattern lane*4", "no access"),
-        ("banks --arch sm_90 --pattern b128:lane*4", "lane 1 has 4"),
-        ("banks --arch sm_90 --pattern b32:0,4", "each of 32 lanes"),
-        ("banks --arch sm_90 --pattern b32:9**9**9", "only whole numbers"),
-        ("banks --arch sm_90 --pattern b32:lane//0", "cannot work out"),
-        ("banks --arch sm_90 --pattern b32:lane<<99", "passes 2^31"),
-        ("banks --arch sm_90 --pattern b128:0 --swizzle 2^=7", "would split"),
-        ("banks --arch sm_90 --pattern b128:0 --swizzle 7^=4", "higher bits into lower"),
+        ("banks --gpu gfx942", "not known"),
+        ("banks --gpu sm_90 --pattern lane*4", "no access"),
+        ("banks --gpu sm_90 --pattern b128:lane*4", "lane 1 has 4"),
+        ("banks --gpu sm_90 --pattern b32:0,4", "each of 32 lanes"),
+        ("banks --gpu sm_90 --pattern b32:9**9**9", "only whole numbers"),
+        ("banks --gpu sm_90 --pattern b32:lane//0", "cannot work out"),
+        ("banks --gpu sm_90 --pattern b32:lane<<99", "passes 2^31"),
+        ("banks --gpu sm_90 --pattern b128:0 --swizzle 2^=7", "would split"),
+        ("banks --gpu sm_90 --pattern b128:0 --swizzle 7^=4", "higher bits into lower"),
         ("order --gpu h100 --shape 8x8x8 --order zigzag", "an order is"),
         ("order --gpu h100 --shape 999999x999999x999999", "the simulator takes"),
     ],

@@ -38,7 +38,7 @@ def random_case(seed, kind, m, n, k, batch=()):
     scaling = pick(None, None, None, "joint", "a_first", "b_first")
     place = pick("sum", "rounded", *() if scaling else ("start", "first", "last"))
     splits = sorted((split() for _ in range(pick(0, 1, 1, 2, 2, 3))), key=lambda each: -each.size)
-    plan = sb.Plan(splits, tile=pick(None, None, 32, 20), bias=place, scaling=scaling, **choices)
+    plan = sb.Plan(splits, k_tile=pick(None, None, 32, 20), bias=place, scaling=scaling, **choices)
     a, b, c = sb.testing.hard_inputs(m, n, k, dtype, kind=kind, seed=rng, batch=batch)
     how = {
         "gpu": gpu,
@@ -61,7 +61,7 @@ def by_the_book(a, b, unit, plan, bias, out_dtype, scale_a=None, scale_b=None):
 
     def chain(terms):
         c = sb.cast(bias, unit.accumulator) if place == "start" and terms[:1] == first_chain[:1] else None
-        cut = len(terms) % plan.tile if plan.tile else 0
+        cut = len(terms) % plan.k_tile if plan.k_tile else 0
         for run in (terms[:cut], terms[cut:]):
             c = sb.mma(a[..., run], b[..., run, :], c, unit=unit)
         return c.astype(np.float32)

@@ -16,10 +16,10 @@ def test_version_1_opens_whole(tmp_path):
     plans = sb.Plans.load(SAMPLE)
     assert dict(plans) == {
         sb.Call("linear", 127, 255, 1001, "bf16", bias=True): sb.Plan(
-            [sb.Split(144, partial="bf16")], "mma", 8, tile=32, bias="rounded"
+            [sb.Split(144, partial="bf16")], "mma", 8, k_tile=32, bias="rounded"
         ),
         sb.Call("scaled_mm", 1, 16, 512, "e4m3", out_dtype="bf16", fast_accum=True, row_scales=True): sb.Plan(
-            scaling="b_first", output="bf16"
+            scaling="b_first", out_dtype="bf16"
         ),
         sb.Call("mm", 2, 3, 4096, "tf32", batch=5, transposed_a=True): sb.Plan(
             [sb.Split(32, 6, True, (3,), "last_first", running="fp16")], conversion="nearest_away"
@@ -64,8 +64,8 @@ def entry(plan=None, **call):
         ('{"plans": []}', "version must be 1"),
         ('{"version": 1, "plans": 3}', "must be a list"),
         ('{"version": 1, "plans": [3]}', "entry 1 must have"),
-        ('{"version": 1, "tile": 32}', "one plan and no calls"),
-        (entry({"tiles": 3}), r"no key 'tiles' \(did you mean tile"),
+        ('{"version": 1, "k_tile": 32}', "one plan and no calls"),
+        (entry({"tiles": 3}), r"no key 'tiles' \(did you mean k_tile"),
         (entry({"splits": [{"ways": 3}]}), "lacks the key 'size'"),
         (entry({"splits": [{"size": 0}]}), "size must be a whole number"),
         (entry({"splits": [{"size": 1}] * 25}), "at most 24"),

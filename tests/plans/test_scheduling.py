@@ -53,7 +53,7 @@ def test_the_remainder_goes_first():
     """K = 168 in tiles of 128 is taken as 16, 16, 8 and then eight 16s."""
     a, b, unit = normal(seeded(1), (9, 168), "fp16"), normal(seeded(2), (168, 9), "fp16"), sb.unit("h100", "fp16")
     expected = sb.mma(a[:, 40:], b[40:], sb.mma(a[:, :40], b[:40], unit=unit), unit=unit)
-    assert_same_bits(sb.matmul(a, b, gpu="h100", out_dtype="fp32", plan=sb.Plan(tile=128)), expected)
+    assert_same_bits(sb.matmul(a, b, gpu="h100", out_dtype="fp32", plan=sb.Plan(k_tile=128)), expected)
     assert not np.array_equal(expected, sb.mma(a, b, unit=unit))
 
 
@@ -88,8 +88,8 @@ def test_scales_multiply_the_sum_as_cublas_does():
     [
         ({"plan": "split"}, "must be a Plan"),
         ({"plan": sb.Plan(k=5)}, "k=5"),
-        ({"plan": sb.Plan(tile=8), "dtype": "fp64"}, "only as one ascending chain"),
-        ({"plan": sb.Plan(tile=8), "dtype": "mxfp8", "gpu": "b200"}, "only as one ascending chain"),
+        ({"plan": sb.Plan(k_tile=8), "dtype": "fp64"}, "only as one ascending chain"),
+        ({"plan": sb.Plan(k_tile=8), "dtype": "mxfp8", "gpu": "b200"}, "only as one ascending chain"),
         ({"plan": sb.Plan(instruction="fma"), "dtype": "fp64"}, "no wider than fp32"),
         ({"plan": sb.Plan(bias="start"), "bias": 1, "scale_a": 2}, "scales cannot follow"),
         ({"scale_a": np.ones(3, np.float32)}, "one for each row"),

@@ -39,7 +39,7 @@ def test_shipped_units(unit):
     for finding in found.findings:
         assert finding.feature in ORDER
         if example := finding.example:
-            assert predict(unit, example.dot) == bits(example.d)
+            assert predict(unit, example._dot) == bits(example.d)
             assert example.other is None or bits(example.other) != bits(example.d)
 
 

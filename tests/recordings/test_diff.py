@@ -24,6 +24,7 @@ def test_two_batch_sizes_name_the_module_and_both_plans(run, made, order):
     out = run(f"diff {paths}", 1)
     assert "First to diverge: call 1 (addmm) in 2" in out
     assert "the operands are the same, and the plans differ" in out
+    assert "batch_invariant=True" in out
     assert [line.strip() for line in out.splitlines() if "plan:" in line] == [f"plan: {x} (predicted)" for x in plans]
     found = run(f"diff {paths} --json", 1)
     assert (found["weights"]["identical"], len(found["inputs"]["included"]), found["agreeing"]) == (4, 1, 2)
@@ -33,6 +34,12 @@ def test_two_batch_sizes_name_the_module_and_both_plans(run, made, order):
 def test_a_prompt_is_found_anywhere_in_a_batch(made, other):
     emulated(other, x=inputs(64).roll(5, 0))
     assert sb.diff(made(), other).divergence.gap == sb.diff(made(), made(batch=64)).divergence.gap
+
+
+def test_rows_that_a_batch_repeats_count_once(made, other):
+    emulated(other, x=inputs(1).repeat(64, 1, 1))
+    assert sb.diff(made(), other).divergence.gap == sb.diff(made(), made(batch=64)).divergence.gap
+    assert sb.diff(made(), other).divergence.gap.compared == 16 * 96
 
 
 def test_sums_over_the_batch_are_no_divergence(other, tmp_path, torch):
@@ -122,14 +129,17 @@ def test_operators_that_only_change_their_arguments(compared, torch):
 
 
 def test_no_sample_or_batch_excuses_another_operator(compared, torch, tmp_path):
-    assert not compared(lambda layer, x, f: f(layer(x)), torch.relu, torch.tanh, sample=4).same
+    assert not compared(lambda layer, x, f: f(layer(x)), torch.relu, torch.tanh, lines=4).same
     assert not compared(lambda layer, x, f: f[0](layer(x[: f[1]])), (torch.relu, 1), (torch.tanh, 8)).same
     with pytest.raises(sb.SamebitsError, match="not in the results of any operator"):
         sb.shrink(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
 
 
-def test_inputs_that_cannot_be_compared_are_not_the_same(compared, torch):
-    assert not compared(lambda _, x, ids: torch.nn.Embedding(9, 8)(torch.tensor([ids])), [1, 2], [2, 2, 1]).same
+def test_inputs_that_cannot_be_compared_are_not_the_same(compared, torch, tmp_path):
+    found = compared(lambda _, x, ids: torch.nn.Embedding(9, 8)(torch.tensor([ids])), [1, 2], [2, 2, 1])
+    assert (found.same, bool(found), "pad both to one length" in str(found)) == (False, False, True)
+    with pytest.raises(sb.SamebitsError, match="pad both to one length"):
+        sb.shrink(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
 
 
 def test_a_repeated_prompt_must_give_repeated_results(compared):

@@ -20,7 +20,7 @@ COMMANDS = ("replay {}", f"diff {{}} {SAMPLE}", "shrink {} --gpu a100")
 
 def test_version_1_opens_whole():
     found = sb.replay(SAMPLE)
-    assert (found.same, found.calls, found.sha256[:16]) == (True, 4, "c8ae218073121364")
+    assert (found.same, found.calls, found.sha256[:16]) == (True, 4, "c606778a7d07a6ac")
     assert {entry.kind for entry in entries(SAMPLE)} == {"weight", "input", "operator", "product"}
     assert sb.diff(SAMPLE, SAMPLE).same
 
@@ -121,7 +121,7 @@ def test_an_index_with_right_hashes_and_any_values_gives_an_answer_or_an_error(t
     for _ in range(80):
         path = rewritten(SAMPLE, tmp_path / "x.safetensors", change)
         try:
-            for found in (sb.replay(path), sb.replay(path, sample=9), sb.diff(path, SAMPLE)):
+            for found in (sb.replay(path), sb.replay(path, samples=9), sb.diff(path, SAMPLE)):
                 assert json.dumps([str(found), found.as_data()], allow_nan=False)
         except sb.SamebitsError:
             refused += 1

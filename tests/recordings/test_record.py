@@ -115,7 +115,7 @@ def test_gradients_are_placed_in_their_modules(path, torch):
 def test_every_operator_and_layout_replays(path, torch, gpu, dtype, sample):
     torch.manual_seed(0)
     a, b, c, v = (torch.randn(*s).to(getattr(torch, dtype)) for s in ((3, 5, 40), (3, 40, 7), (3, 5, 7), (40,)))
-    with sb.torch.emulate(gpu) if gpu else contextlib.nullcontext(), sb.record(path, sample=sample):
+    with sb.torch.emulate(gpu) if gpu else contextlib.nullcontext(), sb.record(path, lines=sample):
         torch.bmm(a, b), torch.bmm(a, b[:1].expand(3, -1, -1)), torch.mm(a[0, :, 1::2], b[1, 1::2])
         torch.mm(a[0, :1].expand(5, -1), b[0]), torch.mm(b[0].T, a[0].T), torch.mv(a[0], v), torch.dot(v, v)
         torch.addmv(c[0, :, 0], a[0], v, beta=2), torch.baddbmm(c[0, :, :1], a, b, alpha=0.3, beta=-1.5)
@@ -124,7 +124,7 @@ def test_every_operator_and_layout_replays(path, torch, gpu, dtype, sample):
         torch.mm(a[0, :0], b[0]), torch.mm(a[0, :, :0], b[0, :0])
     found = sb.replay(path)
     assert (found.mismatches, found.calls) == ((), 14)
-    assert sb.replay(path, sample=30, seed=0).same
+    assert sb.replay(path, samples=30, seed=0).same
 
 
 @pytest.mark.parametrize("rows", [False, True])
@@ -140,7 +140,7 @@ def test_fp8_products_replay(path, torch, rows):
             bias=torch.randn(32).bfloat16() if rows else None,
             out_dtype=torch.bfloat16 if rows else torch.float32,
         )
-    assert (sb.replay(path).same, sb.replay(path, sample=500).same, sb.replay(path, gpu="b200").same) == (1, 1, 0)
+    assert (sb.replay(path).same, sb.replay(path, samples=500).same, sb.replay(path, gpu="b200").same) == (1, 1, 0)
 
 
 def test_a_custom_unit_travels_in_the_file(path, tmp_path):
@@ -156,13 +156,13 @@ def test_a_custom_unit_travels_in_the_file(path, tmp_path):
         ({"modules": "2"}, [1], "the modules 2"),
         ({"modules": ["[01]"]}, [0], "the modules [01]"),
         ({"calls": range(1, 9)}, [1], "calls 1 to 8"),
-        ({"sample": 3}, [0, 1], "3 rows and columns"),
+        ({"lines": 3}, [0, 1], "3 rows and columns"),
     ],
 )
 def test_filters(path, made, filters, numbers, words):
     emulated(path, **filters)
     assert [each.number for each in products(path)] == numbers
-    assert path.stat().st_size < made().stat().st_size * (0.1 if "sample" in filters else 0.7)
+    assert path.stat().st_size < made().stat().st_size * (0.1 if "lines" in filters else 0.7)
     assert words in str(sb.replay(path))
     assert sb.replay(path).same
     assert sb.diff(path, made()).same
@@ -229,11 +229,11 @@ with Writer(Path("run.safetensors")) as writer:
 @pytest.mark.parametrize(
     ("name", "filters", "words"),
     [
-        ("run.npz", {}, "ends in .safetensors"),
+        ("run.npz", {}, "end in .safetensors"),
         ("no/run.safetensors", {}, "no folder"),
         ("run.safetensors", {"calls": 3}, "must be a range"),
         ("run.safetensors", {"calls": range(5, 2)}, "keeps nothing"),
-        ("run.safetensors", {"sample": 0}, "sample must be"),
+        ("run.safetensors", {"lines": 0}, "lines must be"),
         ("run.safetensors", {"modules": [1]}, "names or patterns"),
     ],
 )

@@ -10,7 +10,7 @@ import samebits as sb
 from tests.helpers import bits, normal, seeded
 from tests.recordings.runs import rewritten
 
-SLICED = sb.Plan((sb.Split(64),), tile=24)
+SLICED = sb.Plan((sb.Split(64),), k_tile=24)
 
 
 def operands(dtype, m=48, k=200, n=40):
@@ -106,7 +106,7 @@ def test_recordings_from_the_command(run, made):
     run("replay case.safetensors")
     out = run(f"shrink {made()} --gpu a100 --call 0 --trace")
     assert ("of call 0 (addmm)" in out, out.count("block 1:")) == (True, 2)
-    assert run(f"shrink {made()} --gpu h200 -o none.py", 1) == "The two sides agree on every output.\n"
+    assert run(f"shrink {made()} --gpu h200 -o none.py") == "The two sides agree on every output.\n"
     assert not Path("none.py").exists()
 
 

@@ -19,7 +19,7 @@ from tests.recordings.runs import emulated, flipped, forged, products
 def test_a_flipped_output_bit_names_the_call(run, made, tmp_path):
     assert run(f"replay {made()}").startswith("same: every bit of 132,608 outputs, in 2 calls")
     path = flipped(made(), tmp_path / "x.safetensors", products(made())[1].arrays["d"], 2 * (3 * 96 + 5))
-    for flags in ("", "--sample 2"):
+    for flags in ("", "--samples 2"):
         out = run(f"replay {path} {flags}", 1)
         assert "call 1 (addmm) in 2" in out
         assert "1 of 1,536 outputs differs, by at most 1 ulp" in out
@@ -66,12 +66,12 @@ def test_another_gpu_gives_what_emulating_it_gives(made):
 
 def test_a_spot_check_misses_as_often_as_it_says(made, tmp_path):
     path = forged(made(), tmp_path / "x.safetensors", 1, slice(None, None, 16))
-    found = [sb.replay(path, sample=22, seed=seed) for seed in range(40)]
+    found = [sb.replay(path, samples=22, seed=seed) for seed in range(40)]
     assert {each.outputs for each in found} == {22}
     assert 12 <= sum(each.same for each in found) <= 28  # (15 / 16) ** 11 is 0.49
-    assert found[3].as_data() == sb.replay(path, sample=22, seed=3).as_data()
-    assert sb.replay(path, sample=2).spot_check.seed != sb.replay(path, sample=2).spot_check.seed
-    assert sb.replay(path, sample=10**9).mismatches == sb.replay(path).mismatches
+    assert found[3].as_data() == sb.replay(path, samples=22, seed=3).as_data()
+    assert sb.replay(path, samples=2).spot_check.seed != sb.replay(path, samples=2).spot_check.seed
+    assert sb.replay(path, samples=10**9).mismatches == sb.replay(path).mismatches
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_stated_chances(sizes, count, counts, chances):
 
 @pytest.mark.parametrize("sample", [None, 20_000])
 def test_results_do_not_depend_on_how_the_work_is_split(made, monkeypatch, sample):
-    how = {"gpu": "a100", "sample": sample, "seed": sample}
+    how = {"gpu": "a100", "samples": sample, "seed": sample}
     expected = sb.replay(made(batch=16), **how)
     monkeypatch.setattr(blocks, "_MOST_BYTES", 1 << 20)
     monkeypatch.setattr(blocks, "_MOST_TERMS", 1 << 22)
@@ -119,8 +119,8 @@ def test_memory_does_not_grow_with_the_trace(tmp_path, torch, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--seed 1", "needs a sample"),
-        ("--sample 0", "--sample must be"),
+        ("--seed 1", "needs samples"),
+        ("--samples 0", "--samples must be"),
         ("--gpu h101", "unknown GPU"),
         ("--gpu v100", "no unit for bf16"),
         ("--gpu h100 --device cpu", "takes the place of the emulator"),
@@ -164,4 +164,4 @@ def test_an_executor_must_be_one(made):
 def test_validate_from_python():
     with ThreadPoolExecutor(2) as pool:
         checks = sb.validate("h100", OURS, executor=pool)
-    assert (len(checks), np.sum([check.tally.mismatches for check in checks])) == (36, 0)
+    assert (len(checks), np.sum([check.tally.differing for check in checks])) == (36, 0)

@@ -190,7 +190,7 @@ def test_what_cannot_be_read_or_written_leaves_the_old_page(tmp_path, capsys):
         ([tmp_path / "absent.json"], "No such file"),
         ([tmp_path / "empty"], "no .json or .toml"),
         ([tmp_path / f"{n}.json" for n in range(65)], "up to 64 files"),
-        ([H100, "-o", tmp_path / "result.json"], "a .html file"),
+        ([H100, "-o", tmp_path / "result.json"], "must end in .html"),
     ]:
         assert cli.run(["report", "-o", str(old), *map(str, arguments)]) == 2
         assert words in capsys.readouterr().err

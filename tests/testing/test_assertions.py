@@ -125,3 +125,18 @@ def test_a_bound_that_holds_nothing_says_so():
 def test_the_wrong_infinity_is_outside():
     with pytest.raises(AssertionError, match="outside"):
         assert_within_bound(np.float32([np.inf]), np.float32([[-np.inf]]), np.float32([1]))
+
+
+def test_a_torch_dtype_gives_tensors(torch):
+    tensors, arrays = (sb.testing.hard_inputs(3, 4, 5, dtype) for dtype in (torch.bfloat16, "bf16"))
+    for tensor, array in zip(tensors, arrays, strict=True):
+        assert torch.is_tensor(tensor)
+        sb.testing.assert_bits_equal(tensor, array)
+
+
+def test_a_kernel_that_cuts_to_tf32_is_told_its_plan():
+    a, b, _ = sb.testing.hard_inputs(3, 4, 5, "fp32")
+    d = sb.mma(a, b, unit=sb.unit("h100", "tf32"))
+    with pytest.raises(AssertionError, match='conversion="toward_zero"'):
+        sb.testing.assert_matmul(d, a, b, gpu="h100", dtype="tf32")
+    sb.testing.assert_matmul(d, a, b, gpu="h100", dtype="tf32", plan=sb.Plan(conversion="toward_zero"))

@@ -184,7 +184,7 @@ def test_selftest_on_a_mac(selftested):
     verdicts = {each["check"]: each["verdict"] for each in document["kernels"]}
     unknown = {"gemm bf16, exact sums": "FAILED", "gemm bf16, b transposed": "not checked"}  # this Mac has no bf16
     assert {name: verdict for name, verdict in verdicts.items() if verdict != "same bits"} == unknown
-    assert (status, len(verdicts), document["running"], document["units"][0]["mismatches"]) == (1, 8, None, 0)
+    assert (status, len(verdicts), document["running"], document["units"][0]["differing"]) == (1, 8, None, 0)
     assert "never compiled by Apple's toolchain" in out
     assert inputs.read("samebits-selftest.json").forms[0].probe.verdict == "verified"
 

@@ -10,7 +10,8 @@ from typing import Any
 from samebits.errors import Unavailable, optional
 from samebits.models.throughput import Design
 from samebits.runtime import cuda, nvrtc
-from samebits.runtime.functions import Arguments, Function
+from samebits.runtime.cuda import Arguments
+from samebits.runtime.functions import Function
 
 _MARKS = [struct.pack("P", 0x5A5A5A5A5A00 + 256 * n) for n in range(3)]  # stand for a, b and d
 _WMMA_SHARED = 2 * 128 * 40 * 2

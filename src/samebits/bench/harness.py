@@ -16,7 +16,7 @@ from samebits.bench.problems import Expected, Problem
 from samebits.bench.results import Measurement, Timing
 from samebits.capture.live import Live
 from samebits.errors import BadValue, Unavailable, optional
-from samebits.formats.arrays import is_tensor
+from samebits.formats.arrays import differing, is_tensor
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, format_of, type_name
 from samebits.models.throughput import Design
@@ -121,10 +121,8 @@ def _verdict(problem: Problem, output: Any, expected: Expected, own: bool) -> tu
         given = f"{tuple(output.shape)} of {type_name(output.dtype)}" if is_tensor(output) else type(output).__name__
         return "failed", f"it gave {given}, not {shape} of {format.type_name}"
     sample = expected.pick(output)
-    differing = {
-        name: np.count_nonzero(sample.view(format.word) != x.view(format.word)) for name, x in expected.known.items()
-    }
-    for name, count in differing.items():
+    for name, known in expected.known.items():
+        count = np.count_nonzero(differing(sample, known))
         if not count:
             return "bits", name
         if own:

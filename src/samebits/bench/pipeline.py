@@ -102,7 +102,7 @@ def pipeline(
 
 def orders(machine: Machine, shapes: Sequence[tuple[int, ...]], rounds: int, seed: int) -> Iterator[Measurement]:
     """With tiles of 128 x 128 and no cluster, which ask much of the caches."""
-    design = Design("wgmma", 128, 128, 64, 6, 8) if machine.gpu == "sm_90" else Design("mma", 128, 128, 64, 2, 4)
+    design = Design("wgmma", 128, 128, 64, 6, 8) if machine.card.limits.wgmma else Design("mma", 128, 128, 64, 2, 4)
     for shape in shapes:
         made = {f"samebits {order}": _contender(machine, shape, design, order) for order in ORDERS}
         contenders = {name: function for name, (_, function) in made.items()}

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from samebits.capture.live import words_of
-from samebits.formats.arrays import Array, to_numpy
+from samebits.formats.arrays import Array, to_numpy, words_of
 from samebits.formats.casting import round_to
 from samebits.formats.format import BF16, FP32, FP64, Format
 from samebits.gemm.bounds import Exact, rounding_bound
 from samebits.gemm.products import matmul, unit_for
+from samebits.gemm.shapes import spread
 from samebits.kernels import flash, gemm
+from samebits.plans.call import operation
 from samebits.plans.library import plan_for
 from samebits.tile.interpreter import Part
 
@@ -47,14 +48,6 @@ class Problem(Protocol):
         """Inputs on which the bound is narrow, since on long random sums it lets much through."""
 
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected: ...
-
-
-def _spread(size: int, count: int, rng: np.random.Generator) -> Array:
-    """One from each of equal runs, with the first and the last."""
-    edges = np.arange(min(size, count) + 1) * size // min(size, count)
-    chosen = rng.integers(edges[:-1], edges[1:])
-    chosen[[0, -1]] = 0, size - 1
-    return chosen
 
 
 def _picked(x: Any, *indices: Array) -> Array:
@@ -100,7 +93,7 @@ class Product:
 
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
         (m, n, k), out = self.shape, self.result[1]
-        rows, columns = _spread(m, _SIDE, rng), _spread(n, _SIDE, rng)
+        rows, columns = spread(m, _SIDE, rng), spread(n, _SIDE, rng)
         a, b = _picked(inputs[0], rows), _picked(inputs[1].T, columns).T
         bias = _picked(inputs[2], columns) if self.fused else None
         own = gemm(a, b, bias=bias, activation="gelu" if self.fused else None, out_dtype=out, gpu=gpu)
@@ -112,9 +105,7 @@ class Product:
             exact = exact * np.vectorize(math.erfc)(exact * -(0.5**0.5)) / 2
             bound += (np.abs(exact) + bound) * 2.0 ** -(out.fraction_bits + 1)
         else:
-            fp8 = self.dtype.word.itemsize == 1
-            operation: Any = "scaled_mm" if fp8 else "linear" if self.transposed else "mm"
-            plan = plan_for(operation, m, n, k, self.dtype, gpu=gpu, out_dtype=out)
+            plan = plan_for(operation(self.dtype, self.transposed), m, n, k, self.dtype, gpu=gpu, out_dtype=out)
             known[str(plan)] = matmul(a, b, gpu=gpu, plan=plan, out_dtype=out)
         return Expected(lambda output: _picked(output, rows, columns), known, exact, bound)
 
@@ -147,7 +138,7 @@ class Attention:
 
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
         batch, heads, length, size = self.shape
-        chosen, rows = _spread(batch * heads, _HEADS, rng), _spread(length, _QUERIES, rng)
+        chosen, rows = spread(batch * heads, _HEADS, rng), spread(length, _QUERIES, rng)
         q, k, v = (_picked(x.flatten(0, 1), chosen)[None] for x in inputs)
         own = np.zeros_like(q)
         parts = [Part((0, head), rows, np.arange(1)) for head in range(len(chosen))]

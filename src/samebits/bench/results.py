@@ -1,10 +1,8 @@
 """What a benchmark measured, its statistics, and its file."""
 
-import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,11 +10,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from samebits.atomic import replacing
-from samebits.errors import BadFile, BadValue, SamebitsError
+from samebits.documents import RESULT_VERSION, body, reading, result
+from samebits.errors import BadValue
 from samebits.formats.arrays import Array
 from samebits.models.chips import Card
 from samebits.models.throughput import Design
-from samebits.plans.tables import VERSION, check_version, parse
 from samebits.recordings.schema import dumped, loaded
 
 MAX_ROUNDS = 1000
@@ -131,7 +129,7 @@ class Benchmark:
         return solved and all(timing.check != "failed" for each in self.measurements for timing in each.timings)
 
     def document(self) -> dict[str, object]:
-        return {"version": VERSION, "kind": "benchmark", **dumped(self)}
+        return result("benchmark", dumped(self))
 
     def save(self, path: Path) -> None:
         with replacing(path) as stream:
@@ -139,24 +137,12 @@ class Benchmark:
 
     @staticmethod
     def of(document: object) -> "Benchmark":
-        rest = check_version(document)
+        rest = body(document, RESULT_VERSION)
         if rest.pop("kind", None) != "benchmark":
             raise BadValue("it is not a result of `samebits bench` or of a study of speed")
         return loaded(Benchmark, rest, "the result")  # type: ignore[no-any-return]
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Benchmark":
-        with reading(path) as document:
+        with reading(path, "a result", MAX_BYTES) as document:
             return Benchmark.of(document)
-
-
-@contextlib.contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[object]:
-    """A result's JSON. Errors in the block name the file."""
-    try:
-        with Path(path).open("rb") as stream:
-            yield parse(stream.read(MAX_BYTES + 1), MAX_BYTES)
-    except OSError as error:
-        raise BadFile(f"{path}: {error.strerror or error}") from None
-    except (SamebitsError, ValueError) as error:
-        raise BadFile(f"{path}: {error}") from None

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.bench.results import Benchmark, Estimate, Measurement, Timing
-from samebits.errors import BadValue, amount
+from samebits.errors import BadValue
 from samebits.models import caches
 from samebits.models.chips import Card
 from samebits.models.fitting import MODELS, Fit, Point, fit
 from samebits.models.orders import Order, as_order
+from samebits.wording import amount
 
 STUDIES = ("pipeline", "order")
 MAX_POINTS, MAX_ORDERS = 3000, 64

@@ -1,5 +1,6 @@
 """From a black box's answers to its plan: probe the order, settle the rest, and confirm on fresh data."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from samebits.formats.format import FP32, TF32
 from samebits.gemm.products import matmul
 from samebits.plans.call import Call
 from samebits.plans.candidates import candidates
-from samebits.plans.plan import BiasPlace, Plan, Scaling, labelled
+from samebits.plans.plan import BiasPlace, Plan, Scaling
 from samebits.plans.recipes import Recipe, plan_of
 from samebits.units.catalog import Gpu
 
@@ -66,7 +67,7 @@ def identify(call: Call, gpu: Gpu, run: Run, likely: Sequence[Recipe] = (), sear
         for order, recipe in orders.items():
             for plan in _variants(order, call):
                 if fits(plan, fresh) and fits(plan, observe_all()):
-                    return Found(labelled(plan, evidence="recorded"), recipe)
+                    return Found(dataclasses.replace(plan, evidence="recorded"), recipe)
     raise Undetermined("no plan of any known kernel gives its bits")
 
 
@@ -80,7 +81,7 @@ def _variants(plan: Plan, call: Call) -> Iterator[Plan]:
         [plan.scaling, *(get_args(Scaling) if scaled else ())],
     ]
     for bias, conversion, scaling in itertools.product(*(dict.fromkeys(each) for each in options)):
-        yield labelled(plan, bias=bias, conversion=conversion, scaling=scaling)
+        yield dataclasses.replace(plan, bias=bias, conversion=conversion, scaling=scaling)
 
 
 def emulated(call: Call, gpu: Gpu, plan: Plan, x: Sample) -> Array | None:

@@ -13,12 +13,12 @@ from typing import Any
 from samebits.capture.kernels import Launch
 from samebits.capture.samples import Sample, bias_format
 from samebits.errors import BadValue, Unavailable, optional
-from samebits.formats.arrays import Array, like, to_numpy
+from samebits.formats.arrays import Array, distinct, like, to_numpy, words_of
 from samebits.formats.format import TF32
 from samebits.plans.call import Call, natural_output
 
 
-class Refused(BadValue):
+class CallRefused(BadValue):
     """PyTorch cannot make this call on this device."""
 
 
@@ -79,7 +79,7 @@ class Live:
             with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as session:
                 for job in jobs:
                     start.fill_(1)
-                    with contextlib.suppress(Refused):
+                    with contextlib.suppress(CallRefused):
                         job()
                 self.torch.cuda.synchronize(self._anchor.device)
             session.export_chrome_trace(str(path := Path(folder, "trace.json")))
@@ -139,20 +139,11 @@ class Live:
         try:
             yield
         except (RuntimeError, TypeError, ValueError) as error:
-            raise Refused(f"PyTorch refused it: {_first_line(error)}") from None
+            raise CallRefused(f"PyTorch refused it: {_first_line(error)}") from None
 
 
 def _batch(call: Call) -> tuple[int, ...]:
     return (call.batch,) if call.batch > 1 else ()
-
-
-def words_of(x: Any) -> Any:
-    return x.view(getattr(optional("torch", "torch"), f"int{8 * x.element_size()}"))
-
-
-def distinct(x: Any) -> Any:
-    """A tensor with the axes that repeat one value cut to length 1."""
-    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
 
 
 def _repeat(part: Any, whole: Any) -> Any:

@@ -1,16 +1,17 @@
 """Capturing the plans of many calls on one device."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from samebits.capture.identify import Undetermined, identify
 from samebits.capture.kernels import Launch, recipes_for
-from samebits.capture.live import Live, Refused
+from samebits.capture.live import CallRefused, Live
 from samebits.errors import BadType, BadValue
 from samebits.formats.format import FP32, TF32
 from samebits.plans.call import Call
-from samebits.plans.plan import Plan, labelled
+from samebits.plans.plan import Plan
 from samebits.plans.recipes import Recipe
 from samebits.plans.store import Plans
 from samebits.units import catalog
@@ -57,8 +58,8 @@ def captured(calls: Sequence[Call], live: Live, gpu: Gpu | None = None) -> Itera
         for call, launches in zip(group, live.launches(group), strict=True):
             try:
                 plan, recipe = identify(call, gpu, live.run, recipes_for(call, launches))
-                yield Outcome(call, launches, labelled(plan, gpu=live.name, library=live.library), recipe)
-            except (Undetermined, Refused) as error:
+                yield Outcome(call, launches, dataclasses.replace(plan, gpu=live.name, library=live.library), recipe)
+            except (Undetermined, CallRefused) as error:
                 yield Outcome(call, launches, reason=str(error))
 
 

@@ -77,7 +77,7 @@ def run(arguments: Sequence[str]) -> int:
         status = int(app(list(arguments) or ["--help"], prog_name="samebits", standalone_mode=False) or 0)
         sys.stdout.flush()
     except SamebitsError as error:
-        message = _with_flags(str(error))
+        message = _with_flags(str(error), arguments)
     except OSError as error:  # the files that commands name report their own
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):  # the reader has seen enough, as `head` does
@@ -103,9 +103,18 @@ def main() -> NoReturn:
     sys.exit(run(sys.argv[1:]))
 
 
-def _with_flags(message: str) -> str:
-    """The library's advice names Python's arguments; here they are flags."""
-    message = re.sub(r"round it with sb\.(cast|quantize).*", "pass --dtype to round it", message)
-    message = re.sub(r"\bdtype=(?:'(\w+)')?", lambda found: f"--dtype {found[1] or ''}".strip(), message)
-    message = message.replace("run_code=True", "--run-code")
-    return message.replace("out_dtype", "--out-dtype").replace("is b transposed?", "does b need --transpose-b?")
+def _with_flags(message: str, arguments: Sequence[str]) -> str:
+    """The library's advice names Python's arguments; here they are flags. What the user typed stays as it is."""
+    typed = {part for each in arguments for part in (each, *re.split("[:,]", each)) if _in_flags(part) != part}
+    typed |= {os.path.normpath(each) for each in typed}
+    parts = (
+        re.split(f"({'|'.join(map(re.escape, sorted(typed, key=len, reverse=True)))})", message) if typed else [message]
+    )
+    return "".join(part if part in typed else _in_flags(part) for part in parts)
+
+
+def _in_flags(text: str) -> str:
+    text = re.sub(r"round it with sb\.(cast|quantize).*", "pass --dtype to round it", text)
+    text = re.sub(r"\bdtype=(?:'(\w+)')?", lambda found: f"--dtype {found[1] or ''}".strip(), text)
+    text = text.replace("run_code=True", "--run-code").replace("k= and tile=", "--k and --tile")
+    return text.replace("out_dtype", "--out-dtype").replace("is b transposed?", "does b need --transpose-b?")

@@ -9,10 +9,12 @@ from typer import Argument, Option
 
 from samebits import __version__
 from samebits.cli import options
-from samebits.cli.output import counted, note, print_json, print_lines, print_table, printable, progress
-from samebits.cli.selection import imported
-from samebits.errors import BadFile, BadValue, SamebitsError, listed
+from samebits.cli.options import imported
+from samebits.cli.output import counted, note, print_json, print_lines, print_table, progress
+from samebits.errors import BadFile, BadValue, SamebitsError
 from samebits.formats.format import as_format
+from samebits.paths import check_output
+from samebits.wording import listed, printable
 
 if TYPE_CHECKING:
     from samebits.bench.harness import Machine
@@ -109,7 +111,7 @@ def order(
 
 def banks(
     simulate: Annotated[
-        str | None, Option(metavar="ARCH", help="Solve a simulated device instead, such as gfx950.")
+        str | None, Option(metavar="GPU", help="Solve a simulated device instead, such as gfx950.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Confirm it with Nsight Compute's conflict counter.")] = False,
     seed: Seed = 0,
@@ -126,7 +128,7 @@ def banks(
         return _read(read, ["banks"], as_json, bool(simulate or profile or output))
     if simulate and profile:
         raise BadValue("a simulated device has no profiler")
-    options.check_output(output)
+    check_output(output)
     with progress("timing"):
         rows = tuple(study.simulated(simulate, seed) if simulate else study.measured(profile))
     about = (
@@ -151,7 +153,7 @@ def _measured(
     from samebits.bench import harness
     from samebits.bench.results import Benchmark
 
-    options.check_output(output)
+    check_output(output)
     machine = harness.Machine()
     measured = tuple(counted("timing", run(machine), count))
     provenance = {"samebits": __version__} | machine.provenance() | {"timing": "CUDA graphs"} | about
@@ -168,7 +170,7 @@ def _read(path: Path, suites: list[str], as_json: bool, more: bool, table: bool 
     if absent := [name for name in suites if name not in held]:
         raise BadValue(f"{path} has no {listed(absent)} suite")
     kept = tuple(each for each in whole.measurements if not suites or each.suite in suites)
-    try:
+    try:  # a broken pipe is no fault of the file's
         return _finish(dataclasses.replace(whole, measurements=kept), None, as_json, table)
     except SamebitsError as error:
         raise BadFile(f"{path}: {error}") from None
@@ -179,7 +181,7 @@ def _finish(result: "Benchmark", output: Path | None, as_json: bool, table: bool
 
     try:
         if as_json:
-            print_json(result.document())
+            print_json("benchmark", result.document())
             return int(not result.passed)
         parts = [summaries.speeds, *[summaries.pipeline_table] * table, summaries.pipeline_errors, summaries.orders]
         parts += [summaries.banks, summaries.failures]

@@ -41,7 +41,7 @@ def explain(
     with progress("searching units and plans"):
         found = sb.explain(x, y, d, bias=added, dtype=dtype, gpu=gpu, out_dtype=out_dtype)
     if as_json:
-        print_json(found.as_data())
+        print_json("explanation", found.as_data())
     else:
         print_lines(str(found))
     return int(found.verdict == "impossible")

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from samebits.cli import options
+from samebits.cli.options import worker_count
 from samebits.cli.output import counted, print_json, print_lines, print_table
-from samebits.cli.selection import Selection, worker_count
-from samebits.errors import BadValue, listed
+from samebits.errors import BadValue
+from samebits.probes.selection import Selection
 from samebits.units.layout import Fragment
+from samebits.wording import listed
 
 
 def layout(
@@ -47,18 +49,20 @@ def layout(
             raise BadValue(f"{outcome.form.name} {outcome.problem}")
         machine = machines.machine(device)
         origin = "; ".join(filter(None, (f"found on {machine.name}: {outcome.layout_verdict}", machine.caveat)))
-        form, shown = outcome.form, outcome.layout
+        form, shown, differs = outcome.form, outcome.layout, outcome.layout_differs
     else:
-        form = chosen[0]
+        form, differs = chosen[0], False
         shown, source = forms.known_layout(form)  # type: ignore[misc]
         origin = f"from {source}"
     if as_json:
-        print_json({"form": form.name, "origin": origin} | {x: _data(each) for x, each in shown._asdict().items()})
+        print_json(
+            "layout", {"form": form.name, "origin": origin} | {x: _data(each) for x, each in shown._asdict().items()}
+        )
     else:
         print_lines(f"{form.name}, {origin}")
         for operand, fragment in zip(("A", "B", "C and D"), shown, strict=True):
             _print_fragment(operand, fragment, draw)
-    return int("DIFFERS" in origin)
+    return int(differs)
 
 
 def _data(fragment: Fragment) -> dict[str, Any]:
@@ -113,7 +117,7 @@ def doctor(
             table[machine.name] = {each.form.name: (each.problem, each.opcodes) for each in outcomes}
     if as_json:
         by_form = {at: {f: {"problem": p, "opcodes": o} for f, (p, o) in rows.items()} for at, rows in table.items()}
-        print_json({"parts": [line._asdict() for line in lines], "forms": by_form})
+        print_json("doctor", {"parts": [line._asdict() for line in lines], "forms": by_form})
     else:
         print_table(("part", "state", "detail"), lines)
         for at, rows in table.items():

@@ -10,10 +10,13 @@ from samebits.errors import BadFile
 from samebits.files.matrices import locate, read_matrix
 from samebits.formats.arrays import Array
 from samebits.formats.format import Format, as_format
-from samebits.plans.call import Call, Operation
+from samebits.gemm.products import unit_for
+from samebits.plans.call import Call, operation
 from samebits.plans.library import claimed_for, library_plan
 from samebits.plans.plan import Plan
 from samebits.plans.store import read_plans
+
+PLAN_WORDS = ("chain", "pytorch")
 
 
 def operands(a: str, b: str, dtype: str | None, transpose_b: bool) -> tuple[Array, Array]:
@@ -35,22 +38,25 @@ def bias(spec: str, hint: Format, shape: tuple[int, ...]) -> Array:
     return values.ravel()
 
 
-def call(a: Array, b: Array, dtype: Format, out_dtype: str | None, bias: bool, transposed_b: bool) -> Call:
+def call(
+    a: Array, b: Array, gpu: str, dtype: str | None, out_dtype: str | None, bias: bool, transposed_b: bool
+) -> Call:
     """What PyTorch makes of a @ b. Against one matrix b, a batch is one tall matrix."""
-    op: Operation = "scaled_mm" if dtype.word.itemsize == 1 else "linear" if transposed_b else "mm"
+    format = as_format(dtype) if dtype else unit_for(a, b, gpu, None).a
+    op = operation(format, transposed_b)
     *batch, m, k = (1, *a.shape)
     count, n = math.prod(np.broadcast_shapes(tuple(batch), b.shape[:-2])), b.shape[-1] if b.ndim > 1 else 1
     m, count = (m * count, 1) if b.ndim <= 2 else (m, count)
-    return Call(op, max(m, 1), max(n, 1), max(k, 1), dtype, bias=bias, out_dtype=out_dtype, batch=max(count, 1))
+    return Call(op, max(m, 1), max(n, 1), max(k, 1), format, bias=bias, out_dtype=out_dtype, batch=max(count, 1))
 
 
-def plan(spec: str, gpu: str, call: Callable[[], Call]) -> Plan:
+def plan(spec: str, gpu: str | None, call: Callable[[], Call]) -> Plan:
     """A file of one plan fits any product, even one that PyTorch has no call for."""
     if spec == "pytorch":
-        return library_plan(call(), gpu)
-    found = read_plans(spec)
-    if isinstance(found, Plan):
-        return claimed_for(found, gpu)
-    if call() not in found:
-        raise BadFile(f"{spec}: none of its {len(found):,} calls is {call()}; --transpose-b makes a call linear")
-    return claimed_for(found[call()], gpu)
+        return library_plan(call(), gpu or "")
+    found = Plan() if spec == "chain" else read_plans(spec)
+    if not isinstance(found, Plan):
+        if call() not in found:
+            raise BadFile(f"{spec}: none of its {len(found):,} calls is {call()}; --transpose-b makes a call linear")
+        found = found[call()]
+    return claimed_for(found, gpu) if gpu else found

@@ -13,6 +13,7 @@ from samebits.cli import options
 from samebits.cli.output import print_json, print_lines, print_table, progress
 from samebits.errors import BadValue
 from samebits.formats.format import Format, as_format
+from samebits.paths import check_output
 
 if TYPE_CHECKING:
     from samebits.tile.targets.emitter import Emitter
@@ -78,7 +79,7 @@ def source(
     texts = [whole(each.source()) if headers else each.source() for each in emitters]
     if as_json:
         kernels = [{"name": each.name, "source": text} for each, text in zip(emitters, texts, strict=True)]
-        print_json({"target": target.machine, "caveat": target.caveat, "kernels": kernels})
+        print_json("source", {"target": target.machine, "caveat": target.caveat, "kernels": kernels})
     else:
         print("\n".join(texts), end="")
 
@@ -99,7 +100,7 @@ def compile(
     from samebits.tile.resources import resources
     from samebits.tile.targets.target import Target
 
-    options.check_output(output)
+    check_output(output)
     target = Target.named(target_name)
     emitters = _emitters(name, target, dtype, shape, transpose_b, tile, stages=stages, warps=warps)
     if output and (not target.card or len(emitters) > 1):
@@ -115,7 +116,7 @@ def compile(
             stream.write(code)
     if as_json:
         kernels = [{"name": n, "schedule": vars(s) | {"order": str(s.order)}, **x} for n, (s, x) in found.items()]
-        print_json({"target": target.machine, "caveat": target.caveat, "kernels": kernels})
+        print_json("compiled", {"target": target.machine, "caveat": target.caveat, "kernels": kernels})
         return
     header = "kernel", "threads", "shared bytes", "registers", "spilled bytes", "blocks at once"
     print_table(

@@ -7,12 +7,13 @@ from typer import Option
 
 from samebits.cli import options
 from samebits.cli.output import counted, print_json, print_lines, print_table
-from samebits.errors import BadValue, amount, listed
+from samebits.errors import BadValue
 from samebits.formats.format import as_format
 from samebits.models import banks as bank_model
 from samebits.models import caches, chips, formulas, throughput
 from samebits.models import occupancy as occupancy_model
 from samebits.models.orders import as_order
+from samebits.wording import amount, listed
 
 Arch = Annotated[str, Option(help="An architecture, such as sm_89, sm_90, gfx942 or gfx950, or a card.")]
 Card = Annotated[str, Option(help="A card: h100, a100, rtx4090, rtx4060, b200, mi300x, mi355x, ...")]
@@ -22,19 +23,20 @@ Dtype = Annotated[str, Option(help="The operands' format, of 16 or 8 bits.")]
 
 
 def occupancy(
-    arch: Arch,
+    gpu: Arch,
     threads: Annotated[int, Option(help="In a block.")],
     registers: Annotated[int, Option(help="For each thread; on AMD's, vector and accumulator registers together.")] = 0,
     shared: Annotated[int, Option(help="Bytes of shared memory for each block.")] = 0,
     as_json: options.Json = False,
 ) -> None:
     """Say how many blocks run on one multiprocessor at once, and what limits them."""
-    limits = chips.limits(arch)
+    limits = chips.limits(gpu)
     found = occupancy_model.occupancy(limits, threads, registers, shared)
     if as_json:
-        data = {"arch": limits.name, "blocks_per_sm": found.blocks, "warps_per_sm": found.warps}
+        data = {"architecture": limits.name, "blocks_per_sm": found.blocks, "warps_per_sm": found.warps}
         print_json(
-            data | {"occupancy": found.warps / limits.warps, "limited_by": found.limited_by, "allowed": found.allowed}
+            "occupancy",
+            data | {"occupancy": found.warps / limits.warps, "limited_by": found.limited_by, "allowed": found.allowed},
         )
         return
     blocks, causes = amount(found.blocks, "block"), listed(found.limited_by, "and")
@@ -69,10 +71,10 @@ def gemm(
     """Predict a GEMM kernel's throughput, and name its bottleneck."""
     card, word, (m, n, k) = chips.card(gpu), _word(dtype), options.sizes(shape, "--shape", "4096x4096x4096")
     card = card if megahertz is None else dataclasses.replace(card, megahertz=megahertz)
-    if word == 1 and card.architecture in ("sm_80", "sm_86"):
+    if word == 1 and not card.limits.fp8:
         raise BadValue(f"{card.name} has no fp8 products")
     rows, columns, depth = options.sizes(tile, "--tile", "128x256x64")
-    family = family or ("wgmma" if card.architecture == "sm_90" else "cutlass")
+    family = family or ("wgmma" if card.limits.wgmma else "cutlass")
     stages = (1 if family == "wmma" else 3) if stages is None else stages
     sides = options.sizes(cluster, "--cluster", "2x1", (2,))
     design = throughput.Design(family, rows, columns, depth, stages, warps, sides, registers=registers)
@@ -91,7 +93,7 @@ def gemm(
             "bottleneck": found.bottleneck,
         }
         waves = {"blocks_per_sm": load.resident, "tiles": load.tiles, "waves_filled": found.filled}
-        print_json(data | waves | {"limits_microseconds": times, "evidence": evidence})
+        print_json("throughput", data | waves | {"limits_microseconds": times, "evidence": evidence})
         return
     share, tiles = f"{rate / peak:.0%} of the peak at {card.megahertz} MHz", amount(load.tiles, "tile")
     print(f"{rate:.1f} TFLOP/s, {share}. The bottleneck is {found.bottleneck}.")
@@ -101,7 +103,7 @@ def gemm(
 
 
 def banks(
-    arch: Arch,
+    gpu: Arch,
     pattern: Annotated[
         list[str] | None,
         Option(
@@ -114,20 +116,20 @@ def banks(
     as_json: options.Json = False,
 ) -> int:
     """Count shared memory's bank conflicts, and find a swizzle that has none. Exits with 1 if some are left."""
-    accesses, source = bank_model.table(arch)
+    accesses, source = bank_model.table(gpu)
     if swizzle is not None and not pattern:
         raise BadValue("--swizzle needs a --pattern to check")
     if not pattern:
         rows = [(name, x.bytes, x.banks, " | ".join(map(bank_model.ranges, x.phases))) for name, x in accesses.items()]
         if as_json:
-            print_json({"source": source, "accesses": {name: vars(x) for name, x in accesses.items()}})
+            print_json("phases", {"source": source, "accesses": {name: vars(x) for name, x in accesses.items()}})
         else:
             print_table(("access", "bytes", "banks", "lanes of each phase"), rows)
             print(f"Source: {source}.")
         return 0
     patterns = []
     for name, _, formula in (each.partition(":") for each in pattern):
-        access = bank_model.access_named(arch, name.strip())
+        access = bank_model.access_named(gpu, name.strip())
         patterns.append(bank_model.Pattern.of(access, formulas.evaluated(formula, {"lane": range(access.lanes)})))
     chosen = bank_model.search(patterns) if swizzle is None else bank_model.Swizzle.parsed(swizzle)
     plain, left = (
@@ -135,7 +137,7 @@ def banks(
     )
     if as_json:
         ways = [{"pattern": x, "ways": y, "ways_swizzled": z} for x, y, z in zip(pattern, plain, left, strict=True)]
-        print_json({"swizzle": chosen and str(chosen), "patterns": ways, "source": source})
+        print_json("conflicts", {"swizzle": chosen and str(chosen), "patterns": ways, "source": source})
     else:
         print_table(("pattern", "ways", "swizzled"), zip(pattern, plain, left, strict=True))
         print_lines(f"Swizzle: {chosen}" if chosen else "The search found no XOR swizzle that removes them.")
@@ -164,7 +166,9 @@ def order(
         found.sort(key=lambda pair: pair[1].cost)
     if as_json:
         rates = [{"l2_hits": x.l2_hits, "llc_hits": x.llc_hits if card.llc else None, "cost": x.cost} for _, x in found]
-        print_json({"orders": [{"order": str(x)} | y._asdict() | z for (x, y), z in zip(found, rates, strict=True)]})
+        print_json(
+            "orders", {"orders": [{"order": str(x)} | y._asdict() | z for (x, y), z in zip(found, rates, strict=True)]}
+        )
         return
     shown = found if order else found[:5] + [pair for pair in found[5:] if str(pair[0]) in ("row-major", "hilbert")]
     rows = (

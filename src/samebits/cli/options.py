@@ -1,13 +1,16 @@
 """Arguments and flags that several commands share."""
 
+import importlib
 import math
 import re
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from samebits.errors import BadFile, BadValue
+from samebits.engines.choose import thread_count
+from samebits.errors import BadValue
 
 _FILES = "A .npy, .npz, .safetensors, .mat, CSV or text file; FILE:NAME picks one array of several."
 
@@ -38,6 +41,9 @@ Seed = Annotated[int, Option(min=0, help="For the inputs.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
+_MOST_WORKERS = 16  # each holds some hundreds of megabytes of the GPU's memory
+
+
 def items(given: list[str], flag: str) -> list[str]:
     """The values of a flag that takes commas and may be repeated."""
     found = [item.strip() for each in given for item in each.split(",") if item.strip()]
@@ -64,7 +70,19 @@ def sizes(text: str, name: str, example: str, counts: tuple[int, ...] = (3,)) ->
     return tuple(map(int, parts))
 
 
-def check_output(path: Path | None) -> None:
-    """Before the work whose result it is to hold."""
-    if path and (path.is_dir() or not path.absolute().parent.is_dir()):
-        raise BadFile(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
+def worker_count(asked: int | None, tasks: int) -> int:
+    return asked or max(1, min(thread_count(None), _MOST_WORKERS, tasks))
+
+
+def imported(spec: str) -> Any:
+    module, _, name = spec.partition(":")
+    if not (module and name):
+        raise BadValue(f"--function takes MODULE:NAME, such as numpy:matmul, not {spec[:40]!r}")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found: Any = importlib.import_module(module.removesuffix(".py"))
+        for part in name.split("."):
+            found = getattr(found, part)
+    except (Exception, SystemExit) as error:
+        raise BadValue(f"cannot load {spec[:80]}: {type(error).__name__}: {error}") from None
+    return found

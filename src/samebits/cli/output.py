@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.text import Text
 
-from samebits.errors import printable as printable
+from samebits.documents import result
 from samebits.plans.plan import Plan
-from samebits.plans.tables import VERSION
+from samebits.wording import aligned, printable
 
 T = TypeVar("T")
 
@@ -46,22 +46,15 @@ def known(plan: Plan) -> str:
     return ", ".join(filter(None, (plan.evidence, plan.library)))
 
 
-def print_json(data: object) -> None:
-    print(json.dumps(data, indent=2, allow_nan=False))
-
-
-def print_result(kind: str, data: dict[str, Any]) -> None:
-    """JSON that `samebits report` reads."""
-    print_json({"version": VERSION, "kind": kind} | data)
+def print_json(kind: str, data: dict[str, Any]) -> None:
+    print(json.dumps(result(kind, data), indent=2, allow_nan=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns, never wrapped or cut, so that the output can be searched and pasted."""
-    lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     console = Console(soft_wrap=True)
-    for line in lines:
-        console.print(Text("  ".join(map(str.ljust, line, widths)).rstrip(), style="bold" if line is header else ""))
+    for number, line in enumerate(aligned([header, *([printable(str(cell)) for cell in row] for row in rows)])):
+        console.print(Text(line, style="" if number else "bold"))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """Commands that show and capture the plans of PyTorch's calls."""
 
-import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,14 +10,16 @@ from typer import Argument, Option
 from samebits.capture.live import Live
 from samebits.capture.session import captured
 from samebits.cli import options
-from samebits.cli.output import counted, known, print_json, print_table, printable
+from samebits.cli.output import counted, known, print_json, print_table
 from samebits.errors import BadFile, BadValue
 from samebits.formats.format import as_format
-from samebits.plans.call import Call
+from samebits.paths import check_output
+from samebits.plans.call import Call, operation
 from samebits.plans.library import claimed_for, library_plan
 from samebits.plans.plan import Plan
 from samebits.plans.store import Plans
 from samebits.plans.tables import as_table
+from samebits.wording import printable
 
 _MOST_CALLS = 100_000
 
@@ -39,7 +39,7 @@ TransposedA = Annotated[bool, Option("--transposed-a", help="A is stored as K x 
 def show(
     shapes: Shapes = None,
     gpu: Annotated[str | None, Option(help="A card or an architecture. By default h100, or the file's.")] = None,
-    file: Annotated[Path | None, Option("--file", "-f", help="Captured plans. With no shapes, all are shown.")] = None,
+    file: Annotated[Path | None, Option("--plans", help="Captured plans. With no shapes, all are shown.")] = None,
     op: Op = None,
     dtype: Dtype = "bf16",
     out_dtype: options.OutDtype = None,
@@ -79,9 +79,8 @@ def capture(
     """Find the plan of each shape on this machine's GPU, and save them. Exits with 1 if any is undetermined."""
     switches = {"bias": bias, "fast_accum": fast_accum, "row_scales": row_scales, "transposed_a": transposed_a}
     calls = _calls(shapes, op, dtype, out_dtype=out_dtype, batch=batch, **switches)
-    before = Plans.load(output) if os.path.exists(output) else Plans()  # noqa: PTH110 (no error for a long name)
-    if not os.path.isdir(output.parent):  # noqa: PTH112
-        raise BadFile(f"cannot write {output}: there is no folder {output.parent}")
+    check_output(output)
+    before = Plans.load(output) if output.exists() else Plans()
     live = Live(device)
     if others := {plan.gpu for plan in before.values() if plan.gpu} - {live.name}:
         raise BadFile(f"{output} holds plans from {min(others)}, and this is {live.name}; choose another file")
@@ -98,7 +97,7 @@ def capture(
 def _calls(shapes: list[str] | None, op: Any, dtype: str, **rest: Any) -> list[Call]:
     if not shapes:
         raise BadValue("give at least one shape, as MxNxK")
-    op = op or ("scaled_mm" if as_format(dtype).word.itemsize == 1 else "linear")
+    op = op or operation(as_format(dtype), True)
     calls: list[Call] = []
     for shape in shapes:
         sizes = [each.split(",") for each in re.split("[xX\u00d7]", shape.strip())]
@@ -113,8 +112,8 @@ def _calls(shapes: list[str] | None, op: Any, dtype: str, **rest: Any) -> list[C
 
 def _print(rows: Sequence[tuple[Call, Plan | None, dict[str, Any]]], as_json: bool) -> None:
     if as_json:
-        plans = [{"call": as_table(c), "plan": p and json.loads(p.to_json()), **extra} for c, p, extra in rows]
-        print_json({"plans": plans})
+        plans = [{"call": as_table(c), "plan": p and as_table(p), **extra} for c, p, extra in rows]
+        print_json("plans", {"plans": plans})
         return
     lines = [(c, p.kernel, p, known(p)) if p else (c, "", extra["reason"], "undetermined") for c, p, extra in rows]
     print_table(("call", "kernel", "plan", "evidence"), lines)

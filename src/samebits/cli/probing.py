@@ -1,7 +1,6 @@
 """The commands that question a device: `probe` and `validate`."""
 
 import contextlib
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -12,13 +11,15 @@ from typer import Argument, Option
 
 import samebits as sb
 from samebits.cli import options
-from samebits.cli.output import counted, print_json, print_lines, print_result, print_table, printable, progress
-from samebits.cli.selection import Selection, imported, worker_count
-from samebits.errors import BadFile, BadValue
-from samebits.formats.format import as_format
+from samebits.cli.options import imported, worker_count
+from samebits.cli.output import counted, print_json, print_lines, print_table, progress
+from samebits.errors import BadValue
+from samebits.paths import check_output
+from samebits.probes.selection import Selection
 from samebits.units import describe
 from samebits.units.catalog import units_of
-from samebits.units.storage import check_destination, write_units
+from samebits.units.storage import SUFFIX, write_units
+from samebits.wording import printable
 
 if TYPE_CHECKING:
     from samebits.probes.card import Outcome
@@ -38,6 +39,7 @@ def probe(
     b_dtype: options.OnlyBDtype = None,
     accumulator: options.OnlyAccumulator = None,
     k: options.OnlyK = None,
+    tile: Annotated[str | None, Option(metavar="MxN", help="The only M and N that --function takes.")] = None,
     findings: Annotated[bool, Option("--findings", help="Print every finding, as for a single form.")] = False,
     rates: Annotated[bool, Option(help="Measure rates and power, for which the GPU should be idle.")] = True,
     seed: options.Seed = 0,
@@ -50,18 +52,20 @@ def probe(
 
     if sum(map(bool, (device != "auto", simulate, function))) > 1:
         raise BadValue("choose one of --device, --simulate and --function")
-    if output:
-        check_destination(output)
-        if simulate and os.path.exists(simulate) and output.exists() and output.samefile(simulate):  # noqa: PTH110
-            raise BadFile(f"cannot write {output}: it is one of the inputs")
+    check_output(output, [SUFFIX], [simulate] if simulate else ())
     only, outcomes = Selection.of(instruction, dtype, b_dtype, accumulator, k), []
     about: dict[str, Any] = {}
+    if tile and not function:
+        raise BadValue("--tile goes with --function")
     if function:
         if not dtype:
             raise BadValue("--function needs --dtype")
+        sides: Any = tile and options.sizes(tile, "--tile", "16x8", (2,))
         with progress(f"probing {function}"), contextlib.redirect_stdout(sys.stderr):
             fn = imported(function)
-            probes = [sb.probe(fn, dtype, b_dtype=b_dtype, accumulator=accumulator or "fp32", k=k, seed=seed)]
+            probes = [
+                sb.probe(fn, dtype, b_dtype=b_dtype, accumulator=accumulator or "fp32", k=k, tile=sides, seed=seed)
+            ]
     elif simulate:
         units = only.units(simulate, [unit for unit in units_of(simulate) if not unit.a.scale])
         probes = [sb.probe(unit, seed=seed) for unit in counted("probing", units, len(units))]
@@ -78,7 +82,7 @@ def probe(
     if (found := card.units(probes)) and output:
         write_units(output, found)
     if as_json:
-        print_result("probe", about or {"probes": [each.as_data() for each in probes]})
+        print_json("probe", about or {"forms": [{"form": x.form, "problem": "", "probe": x.as_data()} for x in probes]})
     else:
         _print_probes(about, outcomes, probes, findings or len(probes) == 1)
         if output:
@@ -118,7 +122,7 @@ def _shipped(names: Sequence[str]) -> str:
 
 def validate(
     gpu: options.Gpu,
-    recordings: Annotated[
+    files: Annotated[
         list[Path] | None,
         Argument(help=".npz files, the MATLAB toolbox's text files, or folders of those. With none, the live GPU."),
     ] = None,
@@ -134,29 +138,29 @@ def validate(
     dask: options.Dask = None,
     as_json: options.Json = False,
 ) -> int:
-    """Hold a GPU's units against this machine's GPU, or against recordings. Exits with 1 if any bit differs."""
+    """Hold a GPU's units against this machine's GPU, or files of its results. Exits with 1 if any bit differs."""
     from samebits.campaigns import chosen, dask_executor
     from samebits.devices import machines
     from samebits.probes import validation
 
-    units = Selection.of(instruction, dtype, b_dtype, accumulator, k).units(gpu, units_of(gpu))
+    only = Selection.of(instruction, dtype, b_dtype, accumulator, k)
+    units = only.units(gpu, units_of(gpu))
     count, caveat = options.count(samples, "--samples"), ""
-    local = machines.workers(1 if recordings else worker_count(workers, len(units) * count >> 21))
+    local = machines.workers(1 if files else worker_count(workers, len(units) * count >> 21))
     with dask_executor(dask) as executor, chosen(executor, local) as pool:
-        if recordings:
-            formats = [as_format(name) if name else None for name in (dtype, accumulator)]
+        if files:
             with progress("reading"):
-                checks = list(validation.against_files(units, recordings, formats, pool))
+                checks = sb.validate(gpu, *files, executor=pool, **only._asdict())
         else:
             caveat = pool.submit(validation.offered, device).result()[1]
             checks = list(counted("checking", validation.against_gpu(units, device, count, seed, pool), len(units)))
     if not any(check.tally for check in checks):
         raise BadValue(f"nothing could be checked against {gpu}: {checks[0].remark}")
     if as_json:
-        print_json({"checks": [each.as_data() for each in checks], "caveat": caveat})
+        print_json("validation", {"checks": [each.as_data() for each in checks], "caveat": caveat})
     else:
         _print_checks(checks, caveat)
-    return int(any(check.tally and check.tally.mismatches for check in checks))
+    return int(any(check.tally and check.tally.differing for check in checks))
 
 
 def _print_checks(checks: Sequence["Check"], caveat: str) -> None:
@@ -165,8 +169,8 @@ def _print_checks(checks: Sequence["Check"], caveat: str) -> None:
     for check, unit, tally in made:
         nans = f"{tally.other_nans:,} more differ in which NaN, which the unit does not know" * bool(tally.other_nans)
         remark = "; ".join(filter(None, (check.remark, nans)))
-        rows.append((unit.name, unit.evidence, check.against, f"{tally.samples:,}", f"{tally.mismatches:,}", remark))
-    print_table(("unit", "evidence", "against", "results", "mismatches", ""), rows)
+        rows.append((unit.name, unit.evidence, check.against, f"{tally.compared:,}", f"{tally.differing:,}", remark))
+    print_table(("unit", "evidence", "against", "compared", "differing", ""), rows)
     for _, unit, tally in made:
         if tally.example:
             print_lines(f"\n{unit.name}:\n  {tally.example}")

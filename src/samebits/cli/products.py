@@ -1,8 +1,6 @@
 """Commands that multiply the matrices in two files."""
 
 import dataclasses
-import json
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +9,9 @@ from typer import Option
 
 import samebits as sb
 from samebits.cli import inputs, options
-from samebits.cli.output import figure, known, note, print_json, print_table, printable, progress
-from samebits.errors import BadFile, BadValue
+from samebits.cli.output import figure, known, note, print_json, print_table, progress
+from samebits.documents import spelled
+from samebits.errors import BadValue
 from samebits.files.matrices import check_destination, locate, write_matrix
 from samebits.formats.arrays import Array
 from samebits.formats.format import FP32, as_format
@@ -21,7 +20,9 @@ from samebits.gemm import comparing
 from samebits.gemm.exact import exact_product
 from samebits.gemm.products import planned_unit, unit_for
 from samebits.gemm.shapes import result_shape
+from samebits.plans import tables
 from samebits.units.storage import as_table
+from samebits.wording import printable
 
 
 def matmul(
@@ -37,7 +38,7 @@ def matmul(
     transpose_b: options.TransposeB = False,
     plan: Annotated[
         str | None,
-        Option(help="pytorch for the plan that PyTorch follows, or a plan file. By default, one ascending chain."),
+        Option(help="chain, which is the default; pytorch for the plan that PyTorch follows; or a plan file."),
     ] = None,
     accumulator: options.Accumulator = "fp32",
     instruction: options.Instruction = None,
@@ -54,19 +55,11 @@ def matmul(
     elif (as_format(accumulator), instruction, k) != (FP32, None, None):
         raise BadValue("a plan chooses the instruction itself, so leave out --accumulator, --instruction and --k")
     else:
-
-        def call() -> sb.Call:
-            format = as_format(dtype) if dtype else unit_for(x, y, gpu, None).a
-            return inputs.call(x, y, format, out_dtype, bias is not None, transpose_b)
-
-        chosen = inputs.plan(plan, gpu, call)
+        chosen = inputs.plan(plan, gpu, lambda: inputs.call(x, y, gpu, dtype, out_dtype, bias is not None, transpose_b))
         unit = planned_unit(x, y, gpu, dtype, chosen)
     if output:
-        check_destination(output, len(shape))
-        if output.exists() and any(
-            output.samefile(locate(spec)[0]) for spec in (a, b, bias, plan != "pytorch" and plan) if spec
-        ):
-            raise BadFile(f"cannot write {output}: it is one of the inputs")
+        sources = (a, b, bias, plan not in inputs.PLAN_WORDS and plan)
+        check_destination(output, len(shape), (locate(spec)[0] for spec in sources if spec))
     added = None if bias is None else inputs.bias(bias, unit.a, shape)
     with progress(f"multiplying as {gpu}"):
         how: dict[str, Any] = {"dtype": dtype, "out_dtype": out_dtype, "engine": engine, "threads": threads}
@@ -76,9 +69,12 @@ def matmul(
 
     name, digest = as_format(d.dtype).name, comparing.sha256(d)
     if as_json:
-        where = {"output": str(output)} if output else {"values": _json_values(sb.cast(d, "fp64").tolist())}
-        where |= {"plan": json.loads(chosen.to_json())} if chosen else {}
-        print_json({"gpu": gpu, "unit": as_table(unit), "shape": d.shape, "dtype": name, "sha256": digest, **where})
+        where = {"output": str(output)} if output else {"values": spelled(sb.cast(d, "fp64").tolist())}
+        where |= {"plan": tables.as_table(chosen)} if chosen else {}
+        print_json(
+            "matmul",
+            {"gpu": gpu, "unit": as_table(unit), "shape": d.shape, "out_dtype": name, "sha256": digest, **where},
+        )
         return
     if not output:
         print(
@@ -120,7 +116,7 @@ def compare(
     rows = list(zip(names, units, found, strict=True))
     if as_json:
         gpus = [{"gpu": name, "unit": as_table(u), **dataclasses.asdict(each)} for name, u, each in rows]
-        print_json({"shape": first.shape, "outputs": first.size, "dtype": out.name, "gpus": gpus})
+        print_json("comparison", {"shape": first.shape, "outputs": first.size, "out_dtype": out.name, "gpus": gpus})
     else:
         print(f"{first.size:,} outputs in {out}. Errors are against the exact product of the {units[0].a} operands.")
         header = (
@@ -145,7 +141,7 @@ def trace(
     b: options.B,
     gpu: options.Gpu,
     row: Annotated[int, Option(help="The row of A, counted from 0.")] = 0,
-    column: Annotated[int, Option("--column", "--col", help="The column of B, counted from 0.")] = 0,
+    column: Annotated[int, Option(help="The column of B, counted from 0.")] = 0,
     c: Annotated[float, Option("--c", help="Where the sum starts.")] = 0.0,
     dtype: options.Dtype = None,
     transpose_b: options.TransposeB = False,
@@ -168,7 +164,7 @@ def trace(
         left, right, c if dtype is None else sb.cast(c, unit.accumulator), unit=unit, scale_a=scale_a, scale_b=scale_b
     )
     if as_json:
-        print_json({"gpu": gpu, "unit": as_table(unit), **steps.as_data()})
+        print_json("trace", {"gpu": gpu, "unit": as_table(unit), **steps.as_data()})
     else:
         print(steps)
 
@@ -185,10 +181,3 @@ def _line(matrix: Array, index: int, kind: str) -> Array:
 def _figures(found: comparing.Comparison) -> tuple[object, ...]:
     errors = map(figure, (found.max_error, found.relative_error))
     return *errors, f"{found.differing:,}", f"{found.max_ulps:,}", found.sha256[:16]
-
-
-def _json_values(values: Any) -> Any:
-    """JSON has no Inf or NaN, so those become strings."""
-    if isinstance(values, list):
-        return [_json_values(value) for value in values]
-    return values if math.isfinite(values) else str(values)

@@ -10,11 +10,12 @@ from typer import Argument, Option
 
 import samebits as sb
 from samebits.cli import inputs, options
-from samebits.cli.output import print_json, print_lines, print_result, progress, remark
-from samebits.errors import BadFile, BadValue, amount
+from samebits.cli.output import print_json, print_lines, progress, remark
+from samebits.errors import BadValue
 from samebits.files.matrices import locate
+from samebits.paths import check_output
 from samebits.plans.plan import Plan
-from samebits.plans.store import read_plans
+from samebits.wording import amount
 
 Recorded = Annotated[Path, Argument(metavar="RECORDING", help="As `samebits record` writes it.", show_default=False)]
 LiveDevice = Annotated[str | None, Option(help="PyTorch on this device, such as cuda or cpu.")]
@@ -23,11 +24,11 @@ LiveDevice = Annotated[str | None, Option(help="PyTorch on this device, such as 
 def record(
     command: Annotated[list[str], Argument(metavar="-- PROGRAM ...", help="Such as: -- python script.py")],
     output: Annotated[Path, Option("--output", "-o", help="The .safetensors file to write.")],
-    module: Annotated[
+    modules: Annotated[
         list[str] | None, Option(help="Keep only these modules: names, or patterns like '*.mlp'.")
     ] = None,
     calls: Annotated[str | None, Option(metavar="FIRST:END", help="Keep only these products, as in a slice.")] = None,
-    sample: Annotated[int | None, Option(help="Keep only so many rows and columns of each product.")] = None,
+    lines: Annotated[int | None, Option(help="Keep only so many rows and columns of each product.")] = None,
     as_json: options.Json = False,
 ) -> int:
     """Run a PyTorch program as it is, and record its matrix products. Exits with 2 if the program fails."""
@@ -35,14 +36,16 @@ def record(
     from samebits.recordings.recording import Recording
     from samebits.recordings.session import Filters
 
-    filters = Filters.of(module and options.items(module, "--module"), None if calls is None else _range(calls), sample)
+    filters = Filters.of(
+        modules and options.items(modules, "--modules"), None if calls is None else _range(calls), lines
+    )
     status = record_program(command, output, filters, 2 if as_json else None)
     with Recording(output) as made:
         kinds, head = Counter(entry.kind for entry in made.entries()), made.head
         notes = head.notes + [f"no plan was found for {x.call}: {x.remark}" for x in head.setups if x.remark][:8]
         if as_json:
             about = {"path": str(output), "sha256": made.file.sha256, "status": status, "entries": kinds}
-            print_json(about | {"provenance": head.provenance, "notes": notes})
+            print_json("record", about | {"provenance": head.provenance, "notes": notes})
         else:
             held = ", ".join(
                 amount(kinds[x], x) for x in ("product", "launch", "operator", "weight", "input") if kinds[x]
@@ -65,7 +68,7 @@ def replay(
     recording: Recorded,
     gpu: Annotated[str | None, Option(help="Emulate this GPU. By default, the one that was recorded.")] = None,
     device: LiveDevice = None,
-    sample: Annotated[str | None, Option(metavar="COUNT", help="Check only so many outputs.")] = None,
+    samples: Annotated[str | None, Option(metavar="COUNT", help="Check only so many outputs.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Chooses those. By default it is random, and printed.")] = None,
     run_code: Annotated[bool, Option("--run-code", help="Run the recorded CUDA kernels. Trust the file.")] = False,
     pages: Annotated[bool, Option("--pages", help="Find the pages of input that each kernel depends on.")] = False,
@@ -75,11 +78,11 @@ def replay(
     """Compute a recording's products again and compare bits. Exits with 1 if any differs."""
     from samebits.campaigns import dask_executor
 
-    count = None if sample is None else options.count(sample, "--sample")
-    how: dict[str, Any] = {"gpu": gpu, "device": device, "sample": count, "seed": seed}
+    count = None if samples is None else options.count(samples, "--samples")
+    how: dict[str, Any] = {"gpu": gpu, "device": device, "samples": count, "seed": seed}
     with dask_executor(dask) as executor, progress("replaying"):
         found = sb.replay(recording, executor=executor, run_code=run_code, pages=pages, **how)
-    _print(found, as_json)
+    print_json("replay", found.as_data()) if as_json else print_lines(str(found))
     return int(not found.same)
 
 
@@ -87,22 +90,15 @@ def diff(first: Recorded, second: Recorded, as_json: options.Json = False) -> in
     """Find where two recorded runs first diverge, and why. Exits with 1 if they differ."""
     with progress("comparing"):
         found = sb.diff(first, second)
-    print_result("diff", found.as_data()) if as_json else print_lines(str(found))
+    print_json("diff", found.as_data()) if as_json else print_lines(str(found))
     return int(not found.same)
-
-
-def _print(found: Any, as_json: bool) -> None:
-    if as_json:
-        print_json(found.as_data())
-    else:
-        print_lines(str(found))
 
 
 def shrink(
     first: Annotated[str, Argument(metavar="A|RECORDING", help="A matrix's file, or a recording.", show_default=False)],
     second: Annotated[str | None, Argument(metavar="[B|RECORDING]", help="The other one.", show_default=False)] = None,
     gpu: Annotated[list[str] | None, Option(help="One or two GPUs or unit files, parted by commas.")] = None,
-    plan: Annotated[list[str] | None, Option(help="One or two files of a plan; `chain` is one chain.")] = None,
+    plan: Annotated[list[str] | None, Option(help="One or two of: chain, pytorch, or a plan file.")] = None,
     device: LiveDevice = None,
     call: Annotated[int | None, Option(min=0, help="Only this product of the recording.")] = None,
     dtype: options.Dtype = None,
@@ -113,34 +109,39 @@ def shrink(
     ] = None,
     trace: Annotated[bool, Option("--trace", help="Print each model's steps.")] = False,
     as_json: options.Json = False,
-) -> int:
-    """Reduce a difference between GPUs, plans or runs to a few terms. Exits with 1 if there is none."""
+) -> None:
+    """Reduce a difference between GPUs, plans or runs to a few terms."""
     from samebits.recordings.container import is_recording
-    from samebits.recordings.shrunk import check_destination
+    from samebits.recordings.shrunk import SUFFIXES
 
     for path in output or ():
-        check_destination(path)
-        sources = (locate(each)[0] for each in (first, second) if each)
-        if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
-            raise BadFile(f"cannot write {path}: it is one of the inputs")
+        check_output(path, SUFFIXES, [locate(each)[0] for each in (first, second) if each])
     given: tuple[Any, Any] = first, second
     if second is not None and not (is_recording(Path(first)) or is_recording(Path(second))):
         given = inputs.operands(first, second, dtype, transpose_b)
     sides: dict[str, Any] = {"gpu": gpu and options.items(gpu, "--gpu"), "device": device}
-    sides["plan"] = plan and list(map(_plan, options.items(plan, "--plan")))
+    if plan:
+        sides["plan"] = _plans(options.items(plan, "--plan"), sides["gpu"], given, dtype, out_dtype, transpose_b)
     with progress("shrinking"):
         found = sb.shrink(*given, call=call, dtype=dtype, out_dtype=out_dtype, **sides)
     for path in output or ():
         if found:
             found.save(path)
     if as_json:
-        print_json({"found": bool(found)} | (found.as_data() if found else {}))
+        print_json("shrunk", {"found": bool(found)} | (found.as_data() if found else {}))
     else:
         print_lines(f"{found}" + f"\n\n{found.trace()}" * trace if found else "The two sides agree on every output.")
-    return int(not found)
 
 
-def _plan(spec: str) -> Plan:
-    if not isinstance(found := Plan() if spec == "chain" else read_plans(spec), Plan):
-        raise BadFile(f"{spec}: it holds the plans of {len(found):,} calls, and a side takes one plan")
-    return found
+def _plans(
+    specs: list[str], gpus: list[str] | None, given: Any, dtype: str | None, out_dtype: str | None, transpose_b: bool
+) -> list[Plan]:
+    def call() -> sb.Call:
+        if isinstance(given[0], str):
+            raise BadValue("a recording has many calls, so a side takes chain, or a file of one plan")
+        if not gpus:
+            raise BadValue("that plan depends on the GPU, so it needs --gpu")
+        return inputs.call(given[0], given[1], gpus[0], dtype, out_dtype, False, transpose_b)
+
+    sides = range(max(len(specs), len(gpus or ())))
+    return [inputs.plan(specs[i % len(specs)], gpus[i % len(gpus)] if gpus else None, call) for i in sides]

@@ -7,8 +7,10 @@ from typer import Argument, Option
 
 from samebits.atomic import replacing
 from samebits.cli import options
-from samebits.cli.output import print_json, print_lines, printable, progress
+from samebits.cli.output import print_json, print_lines, progress
 from samebits.errors import BadFile
+from samebits.paths import check_output
+from samebits.wording import printable
 
 
 def report(
@@ -23,16 +25,14 @@ def report(
     """Make one self-contained HTML page from saved results, with no GPU."""
     from samebits.report.page import page
 
-    options.check_output(output)
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise BadFile(f"cannot write {output}: a report is a .html file")
+    check_output(output, (".html", ".htm"))
     paths = list(dict.fromkeys(each for path in results for each in _files(path)))
     with progress("drawing"):
         text = page(paths, title).encode()
     with replacing(output) as stream:
         stream.write(text)
     if as_json:
-        print_json({"output": str(output), "results": list(map(str, paths))})
+        print_json("report", {"output": str(output), "results": list(map(str, paths))})
     else:
         print_lines(printable(f"{output}: {', '.join(path.name for path in paths)}"))
 

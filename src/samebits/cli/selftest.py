@@ -8,9 +8,10 @@ from typer import Option
 
 from samebits.atomic import replacing
 from samebits.cli import options
+from samebits.cli.options import worker_count
 from samebits.cli.output import counted, print_json, print_lines, print_table
-from samebits.cli.selection import worker_count
-from samebits.plans.tables import VERSION
+from samebits.documents import result
+from samebits.paths import check_output
 
 _SAMPLES = 1_000_000
 
@@ -27,17 +28,17 @@ def selftest(
     from samebits.devices import machines
     from samebits.probes import card, selftest, validation
 
-    options.check_output(output)
+    check_output(output)
     machine = machines.machine(device)
     target, forms = selftest.target_of(machine), selftest.forms_to_probe(machine)
-    document: dict[str, Any] = {"version": VERSION, "kind": "selftest", "device": machine.name, "seed": seed}
+    document: dict[str, Any] = {"device": machine.name, "seed": seed}
     document |= {"architecture": machine.architecture, "versions": machine.versions | {"samebits": __version__}}
     document |= {"caveat": target.caveat if target else machine.caveat, "forms": [], "units": [], "kernels": []}
 
     def save(running: str | None) -> None:
         """Before each step, so that the file names one that hangs or crashes."""
         with replacing(output) as stream:
-            stream.write(json.dumps(document | {"running": running}, indent=1).encode())
+            stream.write(json.dumps(result("selftest", document | {"running": running}), indent=1).encode())
 
     save("the probe")
     with machines.workers(worker_count(workers, len(forms))) as pool:
@@ -50,7 +51,7 @@ def selftest(
         )
         document["units"] = [each.as_data() for each in checks]
     rows = [*map(selftest.of_outcome, outcomes), *map(selftest.of_check, checks)]
-    units = [x.unit for x in checks if x.unit and x.tally and not x.tally.mismatches]
+    units = [x.unit for x in checks if x.unit and x.tally and not x.tally.differing]
     units += card.units(each.probe for each in outcomes)
     cases = list(selftest.cases(target)) if target else []
     for case in counted("running kernels", cases, len(cases)):
@@ -60,7 +61,7 @@ def selftest(
         document["kernels"].append(rows[-1]._asdict())
     save(None)
     if as_json:
-        print_json(document | {"running": None})
+        print_json("selftest", document | {"running": None})
     else:
         print_lines(f"{machine.name} ({machine.architecture})\n")
         print_table(("check", "verdict", ""), ((x.check, x.verdict, x.detail.partition("\n")[0][:120]) for x in rows))

@@ -8,18 +8,20 @@ import numpy as np
 from typer import Option
 
 from samebits.atomic import replacing
+from samebits.checks import check_range
 from samebits.cli import inputs, options
-from samebits.cli.output import figure, note, print_result, print_table, printable, progress
-from samebits.errors import BadFile, BadValue, listed, optional
+from samebits.cli.output import figure, note, print_json, print_table, progress
+from samebits.errors import BadValue, optional
 from samebits.formats.format import E4M3FNUZ, E5M2FNUZ, Format, as_format, as_rounding
 from samebits.gemm.multiword import MAX_WORDS
 from samebits.gemm.products import unit_for
+from samebits.paths import check_output
 from samebits.studies import multiword as experiment
 from samebits.studies.error import break_down
 from samebits.units import catalog
-from samebits.units.arithmetic import check_range
 from samebits.units.storage import as_table
 from samebits.units.unit import Evidence, Unit
+from samebits.wording import printable
 
 
 def multiword(
@@ -44,9 +46,8 @@ def multiword(
         check_range("each of --words", count, 1, MAX_WORDS)
     check_range("--max-n", max_n, experiment.SIZES[0], 1 << 62)
     check_range("--seed", seed, 0, (1 << 32) - 1)
-    for path, suffixes in ((output, [".csv"]), (plot, [".png", ".svg", ".pdf"])):
-        if path and (path.suffix.lower() not in suffixes or not path.parent.is_dir()):
-            raise BadFile(f"cannot write {path}: it must be a {listed(suffixes)} file in a folder that exists")
+    check_output(output, [".csv"])
+    check_output(plot, [".png", ".svg", ".pdf"])
     if plot:
         optional("matplotlib.figure", "plot")
     names = options.items(gpu, "--gpu")
@@ -67,15 +68,15 @@ def multiword(
 
     evidence = {name: {f.name: units[name].evidence for f, units in runs.items() if name in units} for name in names}
     if as_json:
-        print_result(
+        print_json(
             "multiword",
             {"rounding": rounding, "seed": seed, "evidence": evidence, "points": [p._asdict() for p in points]},
         )
         return
     rows: dict[tuple[str, int, int], dict[str, str]] = {}
     for p in points:
-        rows.setdefault((p.input, p.words, p.n), {})[p.gpu] = f"{p.error:e}"
-    header = ["input", "words", "n", *(printable(f"{name} ({_evidence(kinds)})") for name, kinds in evidence.items())]
+        rows.setdefault((p.dtype, p.words, p.n), {})[p.gpu] = f"{p.error:e}"
+    header = ["dtype", "words", "n", *(printable(f"{name} ({_evidence(kinds)})") for name, kinds in evidence.items())]
     print_table(header, [(*key, *(row.get(name, "") for name in evidence)) for key, row in rows.items()])
 
 
@@ -119,9 +120,12 @@ def error(
     with progress(f"multiplying as {gpu}"):
         found = break_down(x, y, unit, dtype=dtype, out_dtype=out_dtype, engine=engine, threads=threads)
     if as_json:
-        print_result("error", {"gpu": gpu, "unit": as_table(unit), **dataclasses.asdict(found), "out": found.out.name})
+        print_json(
+            "error",
+            {"gpu": gpu, "unit": as_table(unit), **dataclasses.asdict(found), "out_dtype": found.out_dtype.name},
+        )
         return
-    print(f"{unit.name} ({unit.evidence}), result in {found.out}\n")
+    print(f"{unit.name} ({unit.evidence}), result in {found.out_dtype}\n")
     figures = [(name, *map(figure, dataclasses.astuple(part))) for name, part in found.errors.items()]
     print_table(("source", "max error", "relative error"), figures)
     if found.left_out:

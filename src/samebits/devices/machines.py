@@ -13,7 +13,8 @@ from samebits.devices.hip import Hip
 from samebits.devices.instruction import Instruction
 from samebits.devices.machine import Machine
 from samebits.devices.metal import Metal
-from samebits.errors import BadValue, Refused, Unavailable, listed
+from samebits.errors import BadValue, Refused, Unavailable
+from samebits.wording import listed
 
 BACK_ENDS: dict[str, Callable[[int], Machine]] = {"cuda": Cuda, "hip": Hip, "metal": Metal}
 

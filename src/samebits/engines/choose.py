@@ -8,7 +8,17 @@ import numpy as np
 from samebits.compiled import BUILDS
 from samebits.engines import cpu, reference
 from samebits.engines.product import Engine, Product
-from samebits.errors import BadValue, listed
+from samebits.errors import BadValue
+from samebits.wording import listed
+
+EVIDENCE = {
+    "reference": "exact integer arithmetic, against which the other engines are held",
+    "baseline": "equals the reference on x86-64, and for Arm under an emulator",
+    "avx2": "equals the reference on AMD and Intel CPUs",
+    "avx512": "equals the reference on AMD and Intel CPUs",
+    "neon": "equals the reference under an emulator, and was never run on hardware",
+    "cuda": "equals the CPU engine on an H100; for other chips it was only compiled",
+}
 
 
 def _cuda(product: Product, threads: int) -> None:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from samebits.errors import listed
+from samebits.documents import spelled
 from samebits.formats.format import FP16, FP32, Format
 from samebits.plans.plan import Plan
 from samebits.plans.recipes import PROMOTION
 from samebits.plans.tables import as_table
 from samebits.units import storage
 from samebits.units.unit import Unit
+from samebits.wording import amount, listed
 
 Verdict: TypeAlias = Literal["reproduced", "plausible", "impossible"]
 
@@ -64,7 +65,7 @@ class Fit:
     def __str__(self) -> str:
         names = [gpu.name if isinstance(gpu, Unit) else str(gpu) for gpu in self.gpus]
         gpus = listed(names if len(names) <= 4 else [names[0], f"{len(names) - 1} more"], "and")
-        kernel = self.plan.kernel if self.plan.splits or self.plan.tile or self.plan.instruction == "fma" else ""
+        kernel = self.plan.kernel if self.plan.splits or self.plan.k_tile or self.plan.instruction == "fma" else ""
         kernel = f", as in {kernel}" * (kernel not in str(self.plan))
         return f"{gpus}, {self.unit.a} ({self.unit.evidence}): {self.plan}{kernel}"
 
@@ -103,7 +104,7 @@ class Explanation:
         verdict: `reproduced`: a unit and plan give every observed bit. `plausible`: none that was tried does, but
             rounding can account for every output. `impossible`: it cannot.
         outputs: How many were observed.
-        output_format: The format that they were taken to be in.
+        out_dtype: The format that they were taken to be in.
         tried: How many units and plans were tried.
         fits: Those that give the observed bits, the commonest first. The data does not tell them apart.
         unsettled: How many more give the most telling outputs, but were not held against all of them.
@@ -115,7 +116,7 @@ class Explanation:
 
     verdict: Verdict
     outputs: int
-    output_format: Format
+    out_dtype: Format
     tried: int
     fits: tuple[Fit, ...] = ()
     nearest: Fit | None = None
@@ -130,7 +131,7 @@ class Explanation:
         return self.fits[0].settings if self.fits else ()
 
     def __str__(self) -> str:
-        outputs = f"{self.outputs:,} {self.output_format} output{'s' * (self.outputs != 1)}"
+        outputs = amount(self.outputs, f"{self.out_dtype} output")
         if self.verdict == "reproduced":
             return "\n".join(self._reproduced(outputs))
         if self.verdict == "plausible":
@@ -151,7 +152,7 @@ class Explanation:
         if self.unsettled:
             lines.append(f"{self.unsettled:,} more give the most telling outputs, and were not held against all.")
         if count + self.unsettled > 1:
-            more = "a float32 result" if self.output_format.word.itemsize < 4 else "a longer K"
+            more = "a float32 result" if self.out_dtype.word.itemsize < 4 else "a longer K"
             lines.append(f"The data does not tell these apart; more outputs or {more} might.")
         if miss := self.nearest:
             lines.append(f"The nearest of the rest differs in {miss.differing:,} of {miss.compared:,} outputs.")
@@ -160,15 +161,11 @@ class Explanation:
 
     def as_data(self) -> dict[str, Any]:
         """As the values of JSON, in which Inf and NaN are strings."""
-        outliers = [{name: _finite(x) for name, x in vars(outlier).items()} for outlier in self.outliers]
+        outliers = [{name: spelled(x) for name, x in vars(outlier).items()} for outlier in self.outliers]
         return vars(self) | {
-            "output_format": self.output_format.name,
+            "out_dtype": self.out_dtype.name,
             "fits": [fit.as_data() for fit in self.fits],
             "nearest": self.nearest and self.nearest.as_data(),
             "outliers": outliers,
             "settings": self.settings,
         }
-
-
-def _finite(x: Any) -> Any:
-    return str(x) if isinstance(x, float) and x - x != 0 else x

@@ -1,5 +1,6 @@
 """The units and plans that `explain` tries, the commonest first."""
 
+import dataclasses
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,10 @@ from samebits.explaining.report import Fit
 from samebits.formats.format import FP16, FP32, FP64, TF32, Format, as_format
 from samebits.gemm.case import Case
 from samebits.gemm.products import planned_unit
-from samebits.plans.call import Call, natural_output
+from samebits.plans.call import Call, natural_output, operation
 from samebits.plans.candidates import candidates
 from samebits.plans.library import has_data
-from samebits.plans.plan import Plan, labelled, pairwise
+from samebits.plans.plan import Plan, Scaling, pairwise
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
 from samebits.units.unit import Unit
@@ -75,7 +76,7 @@ def suspects(case: Case, dtype: Format | None, gpus: Sequence[Gpu]) -> Iterator[
     for fit in itertools.chain(first, (fit for _, fit in heapq.merge(*split, key=lambda each: each[0]))):
         for each in _scalings(case, fit):
             plan = each.plan
-            same = (each.unit, plan.splits, plan.tile, plan.conversion, plan.bias, plan.scaling)
+            same = (each.unit, plan.splits, plan.k_tile, plan.conversion, plan.bias, plan.scaling)
             if same not in seen:
                 seen.add(same)
                 yield each
@@ -107,18 +108,19 @@ def _split(case: Case, dtype: Format | None) -> Iterator[Plan]:
     operands, out = operand_formats(case, dtype)[0], as_format(case.observed.dtype)
     if operands == FP64 or operands.specials == "none":
         return
-    op: Any = "scaled_mm" if operands.word.itemsize == 1 else "linear"
+    op = operation(operands, True)
     out = out if op == "scaled_mm" or out == FP32 else natural_output(operands)
     *_, m, n = case.observed.shape
     call = Call(op, m, n, case.k, operands, bias=case.bias is not None, out_dtype=out)
     for _, plan in candidates(call):
         if case.scale_a is None or plan.bias in ("sum", "rounded"):
-            yield labelled(plan, output=None) if plan.output else plan
+            yield dataclasses.replace(plan, out_dtype=None) if plan.out_dtype else plan
 
 
 def _scalings(case: Case, fit: Fit) -> Iterator[Fit]:
     if case.scale_a is None:
         yield fit
         return
-    for scaling in ("joint", "b_first", *["a_first"] * (len(fit.plan.splits) < 2)):
-        yield Fit(fit.gpus, fit.unit, labelled(fit.plan, scaling=scaling), fit.dtype)
+    scalings: list[Scaling] = ["joint", "b_first", "a_first"]
+    for scaling in scalings if len(fit.plan.splits) < 2 else scalings[:2]:
+        yield Fit(fit.gpus, fit.unit, dataclasses.replace(fit.plan, scaling=scaling), fit.dtype)

@@ -3,18 +3,19 @@
 import io
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 from samebits.atomic import replacing
-from samebits.errors import BadFile, listed
+from samebits.errors import BadFile
 from samebits.files import binary, matlab, text
 from samebits.formats.arrays import Array, to_numpy
 from samebits.formats.casting import round_to
 from samebits.formats.format import FORMATS, FP32, FP64, Format
+from samebits.paths import check_output, naming
 
 Note = Callable[[str], None]
 
@@ -41,12 +42,8 @@ def locate(spec: str) -> tuple[Path, str | None]:
 def read_matrix(spec: str, hint: Format | None = None, note: Note = lambda _: None) -> Array:
     """The array that `file` or `file:name` means. The kind of file is told from its first bytes."""
     path, name = locate(spec)
-    try:
+    with naming(path, BadFile):
         return to_numpy(_read(path, name, hint, lambda remark: note(f"{path}: {remark}")), spec)
-    except BadFile as error:
-        raise BadFile(f"{path}: {error}") from None
-    except OSError as error:
-        raise BadFile(f"{path}: {error.strerror or error}") from None
 
 
 def _read(path: Path, name: str | None, hint: Format | None, note: Note) -> Array:
@@ -84,23 +81,10 @@ def refuse_other_kinds(start: bytes) -> None:
             raise BadFile(reason)
 
 
-def check_destination(path: Path, ndim: int) -> None:
-    """Refuses now what `write_matrix` would refuse after the work is done."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise BadFile(f"cannot write {path}: its name must end in {listed(_SUFFIXES)}")
+def check_destination(path: Path, ndim: int, inputs: Iterable[Path] = ()) -> None:
+    check_output(path, _SUFFIXES, inputs)
     if path.suffix.lower() in _DELIMITERS and ndim > 2:
         raise BadFile(f"cannot write {path}: text holds one matrix, and this is a batch; use .npy or .safetensors")
-    check_folder(path)
-
-
-def check_folder(path: Path) -> None:
-    try:
-        if not path.parent.is_dir():
-            raise BadFile(f"cannot write {path}: there is no folder {path.parent}")
-        if path.exists() and not path.is_file():
-            raise BadFile(f"cannot write {path}: it is not an ordinary file")
-    except OSError as error:
-        raise BadFile(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_matrix(path: Path, matrix: Array, note: Note = lambda _: None) -> None:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits.errors import BadFile, listed
+from samebits.errors import BadFile
 from samebits.formats.arrays import Array
+from samebits.wording import listed
 
 MAX_BYTES = 1 << 28
 

@@ -70,6 +70,21 @@ def byte_strides(x: Any) -> tuple[int, ...]:
     return tuple(step * x.element_size() for step in x.stride()) if is_tensor(x) else tuple(x.strides)
 
 
+def words_of(x: Any) -> Any:
+    """A view of the bits: unsigned for an array, and signed for a tensor, since PyTorch does more with those."""
+    return x.view(getattr(sys.modules["torch"], f"int{8 * x.element_size()}") if is_tensor(x) else f"u{x.itemsize}")
+
+
+def differing(x: Array, y: Array) -> Array:
+    """Where the bits differ."""
+    return np.asarray(words_of(x) != words_of(y))
+
+
+def distinct(x: Any) -> Any:
+    """An array or a tensor, with the axes that repeat one value cut to length 1."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in byte_strides(x))]
+
+
 def _check_dimensions(x: Any, name: str) -> None:
     if x.ndim > MAX_DIMENSIONS:
         raise BadValue(f"{name} has {x.ndim} dimensions, and the limit is {MAX_DIMENSIONS}")
@@ -86,8 +101,7 @@ def _from_tensor(tensor: Any, name: str) -> Array:
     check_dense(tensor, name)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if format := format_of(tensor.dtype):
-        words = tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
-        return np.from_dlpack(words).view(format.dtype)
+        return np.from_dlpack(words_of(tensor)).view(format.dtype)
     try:
         return np.from_dlpack(tensor)
     except (TypeError, RuntimeError, BufferError):

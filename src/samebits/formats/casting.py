@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.checks import check_choice, plain
 from samebits.compiled import BUILDS, core, in_default_fp_state
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array, is_literal, like, to_numpy
@@ -29,6 +30,7 @@ def cast(x: Any, dtype: Any, *, rounding: Rounding = "nearest_even", saturate: b
         A new array of x's kind. A NaN comes back quiet, with its sign and the payload bits that fit.
         The 4- and 6-bit formats always saturate, refuse NaN, and come back as NumPy arrays.
     """
+    check_choice("saturate", plain(saturate), (False, True))
     format = as_format(dtype)
     if format.scale:
         raise BadValue(f"{format} needs scales beside its values; sb.quantize makes both")

@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from samebits.errors import BadType, BadValue, listed, suggestion
+from samebits.errors import BadType, BadValue
+from samebits.wording import listed, suggestion
 
 Rounding: TypeAlias = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down"]
 ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
@@ -21,6 +22,8 @@ class Format:
     place of -0 (`fnuz`), or none. `padding` counts unused low bits of the word that holds a code. With
     no fraction bits, a format is a bare power of two: it has no sign and no zero. In a block-scaled
     format, each `scale_block` values along K share one number of the format `scale`.
+
+    Programs may rely on `name`, `dtype`, `exponent_bits`, `fraction_bits`, `bias` and `largest`.
     """
 
     name: str
@@ -116,6 +119,7 @@ _BY_NAME = (
     {f.name: f for f in (*FORMATS, *SCALED_FORMATS)}
     | {name: f for name, f in _BY_TYPE.items() if f != E8M0}
     | {"half": FP16, "single": FP32, "double": FP64, "tensorfloat32": TF32, "xf32": TF32, "e4m3fn": E4M3}
+    | {"binary16": FP16, "binary32": FP32, "binary64": FP64}
     | {"mxfp8_e4m3": SCALED_FORMATS[0], "mxfp6_e2m3": SCALED_FORMATS[2]}
 )
 

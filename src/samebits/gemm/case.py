@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samebits.errors import BadType, BadValue
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import Array, differing, distinct
 from samebits.formats.casting import round_to, to_numbers
 from samebits.formats.format import E4M3, E8M0, FP32, FP64, TF32, Format, format_of
 from samebits.gemm.bounds import Exact
@@ -79,16 +79,14 @@ class Case:
     def differences(self, gpu: Gpu, plan: Plan, dtype: Any) -> Array:
         """Where the plan does not give the observed bits. Any NaN counts as any other, since copies change them."""
         d = self.computed(gpu, plan, dtype)
-        word = f"u{d.itemsize}"
-        return np.asarray((d.view(word) != self.observed.view(word)) & ((d == d) | (self.observed == self.observed)))
+        return np.asarray(differing(d, self.observed) & ((d == d) | (self.observed == self.observed)))
 
 
 def stored(x: Array, format: Format | None) -> Array:
     """Axes that are broadcast stay so."""
     if format is None or x.dtype == format.dtype:
         return x
-    distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
-    return np.broadcast_to(round_to(np.asarray(distinct), format), x.shape)
+    return np.broadcast_to(round_to(np.asarray(distinct(x)), format), x.shape)
 
 
 def gather(a: Any, b: Any, observed: Any, bias: Any, scale_a: Any, scale_b: Any) -> tuple[Case, tuple[int, ...]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import Array, differing
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, Format, as_format
 
@@ -34,18 +34,21 @@ class Comparison:
 def compare(result: Array, other: Array, exact: Array) -> Comparison:
     format, values = as_format(result.dtype), round_to(result, FP64)
     finite = np.isfinite(values) & np.isfinite(exact)
-    errors = values[finite] - exact[finite]
-    error, size = norm(errors), norm(exact[finite])
-    differing = result.view(format.word) != other.view(format.word)
-    numbers = differing & ~np.isnan(values) & ~np.isnan(round_to(other, FP64))
+    wrong = differing(result, other)
+    numbers = wrong & ~np.isnan(values) & ~np.isnan(round_to(other, FP64))
     return Comparison(
-        max_error=float(np.abs(errors).max(initial=0)),
-        relative_error=error / size if size else None if error else 0.0,
+        *error_sizes(values[finite] - exact[finite], norm(exact[finite])),
         not_finite=int(np.count_nonzero(~np.isfinite(values))),
-        differing=int(np.count_nonzero(differing)),
+        differing=int(np.count_nonzero(wrong)),
         max_ulps=int(ulps(result[numbers], other[numbers], format).max(initial=0)),
         sha256=sha256(result),
     )
+
+
+def error_sizes(errors: Array, exact_norm: float) -> tuple[float, float | None]:
+    """The largest and the relative one, as `Comparison` has them."""
+    error = norm(errors)
+    return float(np.abs(errors).max(initial=0)), error / exact_norm if exact_norm else None if error else 0.0
 
 
 def norm(x: Array) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.checks import check_range, plain
 from samebits.compiled import in_default_fp_state
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array, like
@@ -16,7 +17,6 @@ from samebits.formats.casting import exactly, round_to, to_numbers
 from samebits.formats.format import FP64, Format, Rounding, as_rounding
 from samebits.gemm.products import check_unit, mma
 from samebits.gemm.shapes import result_shape
-from samebits.units.arithmetic import check_range
 from samebits.units.unit import Unit
 
 MAX_WORDS = 32
@@ -46,7 +46,7 @@ def in_words_of(
     a_format: Format, b_format: Format, a: object, b: object, words: int, unit: Unit, rounding: Rounding
 ) -> Array:
     """`multiword_matmul`, where the words' formats may be others of the unit's precision."""
-    check_range("words", int(words) if isinstance(words, np.integer) else words, 1, MAX_WORDS)
+    check_range("words", plain(words), 1, MAX_WORDS)
     if unit.a.scale or unit.a.fraction_bits != unit.b.fraction_bits:
         raise BadValue(f"multi-word products need unscaled operands of one precision, not {unit.a} x {unit.b}")
     x, y = (exactly(to_numbers(m, name), FP64, name, "round it with sb.cast") for m, name in ((a, "a"), (b, "b")))

@@ -116,7 +116,7 @@ def matmul(
     block_scales = None if scale_a is None else given.take(scale_a, "scale_a")
     unit = planned_unit(x, y, gpu, dtype, plan, block_scales) if plan else unit_for(x, y, gpu, dtype, block_scales)
     natural = natural_output(unit.a)
-    out = (plan and plan.output) or natural if out_dtype is None else as_format(out_dtype)
+    out = (plan and plan.out_dtype) or natural if out_dtype is None else as_format(out_dtype)
     if out.padding or out.scale or out.specials == "none" or not bias_format(unit).holds(out):
         raise BadValue(f"out_dtype must be {bias_format(unit)} or a narrower format of 8 bits or more, not {out}")
 

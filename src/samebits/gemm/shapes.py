@@ -11,7 +11,7 @@ import numpy as np
 from samebits.engines.product import Coded, Product
 from samebits.engines.schedule import Schedule
 from samebits.errors import BadValue
-from samebits.formats.arrays import byte_strides, is_tensor
+from samebits.formats.arrays import Array, byte_strides, is_tensor
 from samebits.formats.format import FP32, Format
 from samebits.units.unit import Unit
 
@@ -109,3 +109,11 @@ def _empty(shape: tuple[int, ...], format: Format, beside: Any) -> Any:
         return np.empty(shape, format.word)
     except ValueError:
         raise BadValue(f"a result of shape {shape} is larger than any array can be") from None
+
+
+def spread(size: int, count: int, rng: np.random.Generator) -> Array:
+    """Indices for a sample: one from each of equal runs, with the first and the last."""
+    edges = np.arange(min(size, count) + 1) * size // min(size, count)
+    chosen = rng.integers(edges[:-1], edges[1:])
+    chosen[[0, -1]] = 0, size - 1
+    return chosen

@@ -22,9 +22,10 @@ from samebits.reference.numbers import ZERO, Number, decode, encode, multiply, t
 from samebits.reference.sums import Step
 from samebits.units.describe import ROUNDING_WORDS
 from samebits.units.unit import Unit
+from samebits.wording import aligned
 
 
-def trace(a: Any, b: Any, c: Any = 0, *, unit: Unit, scale_a: Any = (), scale_b: Any = ()) -> "Trace":
+def trace(a: Any, b: Any, c: Any = 0, *, unit: Unit, scale_a: Any = None, scale_b: Any = None) -> "Trace":
     """One dot product c + a . b through a unit, step by step. Print what it returns.
 
     a and b are vectors and c is a number, of any type, whose values the unit's formats hold exactly.
@@ -32,7 +33,7 @@ def trace(a: Any, b: Any, c: Any = 0, *, unit: Unit, scale_a: Any = (), scale_b:
     A block-scaled unit needs the two vectors' scales as well.
     """
     check_unit(unit)
-    x, y, start = _words(a, "a", unit.a), _words(b, "b", unit.b), _words(c, "c", unit.accumulator)
+    x, y, start = _words(a, "a", unit.a), _words(b, "b", unit.b), _words(0 if c is None else c, "c", unit.accumulator)
     result_shape((len(x),), (len(y),))
     if len(start) != 1:
         raise BadValue(f"c must be one number, not {len(start)}")
@@ -141,9 +142,7 @@ class Trace:
             lost = _minus(value, kept)
             shown = "" if exponent is None else str(exponent)
             rows.append((*start, _hex(value), shown, _hex(kept), _hex(lost) if lost.significand else ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield from (f"  {line}" for line in aligned(rows))
         parts = "the tree and the sum so far" if step.kind == "tree" else "the kept parts"
         yield f"  {parts} add up to {_hex(step.exact)}"
         own = f"{ROUNDING_WORDS[self.unit.sum.rounding]} ({self.unit.result_bits} fraction bits)"
@@ -161,7 +160,7 @@ def _words(x: object, name: str, format: Format) -> list[int]:
 
 
 def _scales(x: object, name: str, k: int, format: Format) -> list[int]:
-    words = _words(x, name, format.scale or format)
+    words = _words(() if x is None else x, name, format.scale or format)
     if len(words) != (count := -(-k // format.scale_block) if format.scale else 0):
         raise BadValue(f"{k} values of {format} have {count} scales, but {name} holds {len(words)}")
     return words

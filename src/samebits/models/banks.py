@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits.errors import BadValue, listed
+from samebits.errors import BadValue
 from samebits.formats.arrays import Array
 from samebits.models import chips
+from samebits.wording import listed
 
 WORD = 4
 MAX_ADDRESS = 1 << 20
@@ -59,12 +60,12 @@ def ranges(lanes: Iterable[int]) -> str:
 
 def table(architecture: str) -> tuple[dict[str, Access], str]:
     """Each instruction's phases, and how they are known."""
-    name = architecture if architecture in chips.data("banks") else chips.limits(architecture).name
-    family = "nvidia" if name.startswith("sm_") else {"gfx950": "cdna4"}.get(name, name)
-    if family not in chips.data("banks"):
+    limits = None if architecture in chips.data("banks") else chips.limits(architecture)
+    name, family = (limits.name, limits.banks) if limits else (architecture, architecture)
+    if not family:
         raise BadValue(f"the phases of {name} are not known; choose an NVIDIA architecture or gfx950")
     rows = dict(chips.data("banks")[family])
-    source = rows.pop("source") + f"; assumed for {name}" * (name.startswith("sm_") and name != "sm_90")
+    source = rows.pop("source") + f"; assumed for {name}" * bool(limits and family == "nvidia" and not limits.measured)
     return {
         key: Access(row["bytes"], row["banks"], tuple(map(lanes, row["phases"]))) for key, row in rows.items()
     }, source

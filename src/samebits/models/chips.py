@@ -1,15 +1,17 @@
 """The limits of each architecture and the rates of some cards, from data/chips.toml."""
 
+import contextlib
 import functools
 import importlib.resources
+import re
 import tomllib
 from dataclasses import dataclass
 from typing import Any
 
-from samebits.errors import BadValue, listed, suggestion
-from samebits.units.arithmetic import check_range
-
-_OTHER_NAMES = {"cdna3": "gfx942", "cdna4": "gfx950", "hopper": "sm_90", "ada": "sm_89", "sm_90a": "sm_90"}
+from samebits.checks import check_range
+from samebits.errors import BadValue
+from samebits.units import catalog
+from samebits.wording import listed, suggestion
 
 
 @functools.cache
@@ -32,6 +34,10 @@ class Limits:
     unit: int = 128
     lanes: int = 32
     registers: int = 255
+    fp8: str = ""
+    wgmma: bool = False
+    banks: str = ""
+    measured: bool = False
 
     @property
     def shared_per_block(self) -> int:
@@ -69,15 +75,30 @@ class Card:
 
 
 def _plain(name: str) -> str:
-    plain = name.strip().lower().replace(" ", "")
-    return _OTHER_NAMES.get(plain, plain)
+    return name.strip().lower().replace(" ", "")
+
+
+def _key(name: str, cards_too: bool) -> str:
+    """The data's name for a GPU that is named as for `matmul`. A card that it lacks gives its architecture's only
+    chip, if `cards_too`."""
+    architectures, cards = data("chips")["architectures"], data("chips")["cards"]
+    if (plain := re.sub(r"^(sm_\d+)a$", r"\1", _plain(name))) in cards | architectures:
+        return plain
+    with contextlib.suppress(BadValue):
+        found = catalog.named(name)
+        if own := [each for each in cards if each in found.cards and catalog.names_device(each, name)]:
+            return str(own[0])
+        whole = plain in (found.name, *found.aliases)
+        if len(chips := [each for each in found.aliases if each in architectures]) == 1 and (whole or cards_too):
+            return chips[0]
+    return plain
 
 
 @functools.lru_cache(maxsize=64)
 def limits(name: str) -> Limits:
     """Of an architecture, or of a card's."""
     architectures, cards = data("chips")["architectures"], data("chips")["cards"]
-    plain = cards.get(_plain(name), {}).get("architecture", _plain(name))
+    plain = cards.get(key := _key(name, True), {}).get("architecture", key)
     if plain not in architectures:
         raise BadValue(
             f"unknown architecture {name!r:.40}{suggestion(plain, architectures)}; choose {listed(architectures)}"
@@ -87,7 +108,7 @@ def limits(name: str) -> Limits:
 
 def card(name: str) -> Card:
     """By its name, or the first of an architecture."""
-    cards, plain = data("chips")["cards"], _plain(name)
+    cards, plain = data("chips")["cards"], _key(name, False)
     for key, table in cards.items():
         if plain in (key, table["architecture"]):
             return Card(key, **table)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from samebits.errors import BadValue, listed
+from samebits.errors import BadValue
 from samebits.formats.arrays import Array
+from samebits.wording import listed
 
 MAX_LENGTH = 1000
 _LIMIT = 1 << 31

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from samebits.checks import check_range
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array
-from samebits.units.arithmetic import check_range
 
 _MOST = 1 << 16
 

@@ -12,14 +12,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from samebits.checks import check_choice, check_range
 from samebits.errors import BadValue
 from samebits.models import chips
 from samebits.models.chips import Card
 from samebits.models.occupancy import Impossible, occupancy
-from samebits.units.arithmetic import check_choice, check_range
+from samebits.wording import amount
 
 FAMILIES = ("wgmma", "mma", "cutlass", "wmma")
 _SHARED_RATE = 128  # bytes a cycle: 32 banks of 4
+_OUT_WORD = 2  # bytes of an output
 _SPARE_REGISTERS = 40
 _HARD = 24  # the p for a limit that nothing passes
 
@@ -170,7 +172,7 @@ class Design:
             raise BadValue(f"a cluster is two sides and up to 8 blocks, not {self.cluster!r:.40}")
 
     def __str__(self) -> str:
-        return f"{self.shape}, {self.stages} stage{'s' * (self.stages > 1)}"
+        return f"{self.shape}, {amount(self.stages, 'stage')}"
 
     @property
     def shape(self) -> str:
@@ -180,7 +182,7 @@ class Design:
 
     def resident(self, card: Card, word: int = 2) -> int:
         limits, hopper = card.limits, self.family == "wgmma"
-        if (hopper or max(self.cluster) > 1) and not (hopper and limits.name == "sm_90"):
+        if (hopper or max(self.cluster) > 1) and not (hopper and limits.wgmma):
             raise Impossible(f"wgmma runs on sm_90 alone, and the model has clusters only for it, not on {limits.name}")
         if hopper and (self.warps % 4 or self.rows % (16 * self.warps)):
             raise Impossible(
@@ -203,7 +205,7 @@ class Design:
         blocks = occupancy(limits, self.threads or computing, self.registers or needed, shared).blocks
         return 1 if hopper and self.warps > 4 else blocks  # they take all the registers between them
 
-    def load(self, card: Card, shape: tuple[int, ...], word: int = 2, out_word: int = 2) -> Load:
+    def load(self, card: Card, shape: tuple[int, ...], word: int = 2) -> Load:
         (m, n, k), (high, wide), resident = shape, self.cluster, self.resident(card, word)
         down, across = -(-m // (self.rows * high)) * high, -(-n // (self.columns * wide)) * wide
         steps = -(-k // self.depth)
@@ -211,7 +213,7 @@ class Design:
         read = memory_bytes(card, m / down * line, n / across * line, down, across, resident)
         shared = (self.rows + self.columns + operand_bytes(self.family, self.rows, self.columns, self.warps)) * line
         fetched, area = (self.rows / wide + self.columns / high) * line, self.rows * self.columns
-        memory = read + m * n * out_word
+        memory = read + m * n * _OUT_WORD
         return Load(
             down * across,
             resident,
@@ -222,5 +224,5 @@ class Design:
             area * line,
             shared,
             fetched,
-            area * out_word,
+            area * _OUT_WORD,
         )

@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
+from samebits.checks import check_choice, check_range, plain_numbers
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FORMATS, FP16, FP32, Format, as_format
-from samebits.plans.plan import MAX_TERMS, plain_numbers
-from samebits.units.arithmetic import check_choice, check_range
+from samebits.plans.plan import MAX_TERMS
 
 Operation: TypeAlias = Literal["mm", "linear", "scaled_mm"]
 FP8_FORMATS = tuple(f for f in FORMATS if f.exponent_bits + f.fraction_bits == 7)
@@ -16,6 +16,11 @@ _SWITCHES = ("bias", "fast_accum", "row_scales", "transposed_a")
 def natural_output(operands: Format) -> Format:
     """The format of a product that does not ask for one."""
     return operands if operands.word.itemsize in (2, 8) else FP32
+
+
+def operation(operands: Format, transposed_b: bool) -> Operation:
+    """What PyTorch makes of a product."""
+    return "scaled_mm" if operands.word.itemsize == 1 else "linear" if transposed_b else "mm"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Which plan PyTorch follows for a call, with no GPU at hand."""
 
+import dataclasses
 import functools
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +11,7 @@ from samebits.errors import BadValue
 from samebits.formats.format import FP32, TF32
 from samebits.plans.call import Call, Operation, natural_output
 from samebits.plans.model import Model
-from samebits.plans.plan import Plan, Split, labelled
+from samebits.plans.plan import Plan, PlanEvidence, Split
 from samebits.plans.recipes import PROMOTION, plan_of
 from samebits.plans.store import as_plans
 from samebits.plans.table import Table
@@ -67,13 +67,15 @@ def plan_for(
 
 
 def claimed_for(plan: Plan, gpu: Gpu) -> Plan:
-    """A plan from one architecture is only an assumption on another."""
+    """A plan from one card is only an assumption on another."""
     ours = catalog.units_of(gpu)[0].architecture
     try:
         theirs = catalog.architecture(plan.gpu)
     except BadValue:  # it does not say, or is from a device that has no model here
         return plan
-    return plan if ours in (theirs.name, *theirs.aliases) else labelled(plan, evidence="assumed")
+    named = isinstance(gpu, str) and not catalog.is_path(gpu)
+    holds = catalog.names_device(str(gpu), plan.gpu) if named else ours in (theirs.name, *theirs.aliases)
+    return plan if holds else dataclasses.replace(plan, evidence="assumed")
 
 
 def library_plan(call: Call, gpu: Gpu) -> Plan:
@@ -86,15 +88,14 @@ def library_plan(call: Call, gpu: Gpu) -> Plan:
 @functools.lru_cache(maxsize=4096)
 def _known(call: Call, gpu: str, architecture: str) -> Plan:
     assumed = assumed_plan(call, gpu)  # which also checks that the GPU has the format
-    folder, names = _catalogue().get(architecture, (None, ()))
+    folder = _catalogue().get(architecture)
     if folder is None or call.dtype.scale or not FP32.holds(call.dtype):
         return assumed
     table = _table(folder)
     recipe = table.get(call)
     plan = plan_of(recipe, call) if recipe else _model(folder).predict(call)
-    same_card = _plain(gpu) in (*names, _plain(table.gpu))
-    evidence = "assumed" if not same_card else "recorded" if recipe else "predicted"
-    return labelled(plan, evidence=evidence, gpu=table.gpu, library=table.library)
+    evidence: PlanEvidence = "recorded" if recipe else "predicted"
+    return claimed_for(dataclasses.replace(plan, evidence=evidence, gpu=table.gpu, library=table.library), gpu)
 
 
 def assumed_plan(call: Call, gpu: Gpu) -> Plan:
@@ -108,7 +109,7 @@ def assumed_plan(call: Call, gpu: Gpu) -> Plan:
         (Split(PROMOTION),) if short and not call.fast_accum else (),
         conversion="nearest_even" if call.dtype == TF32 else None,
         scaling="b_first" if call.row_scales else None,
-        output=None if call.out_dtype == natural_output(call.dtype) else call.out_dtype,
+        out_dtype=None if call.out_dtype == natural_output(call.dtype) else call.out_dtype,
     )
 
 
@@ -116,23 +117,18 @@ def adapted(plan: Plan, *, usual: bool, scaled: bool) -> Plan:
     """For a product that is not `usual`, given the plan of the bare one: cuBLAS takes its c as a matrix."""
     if not usual:
         serial = any(split.running != FP32 for split in plan.splits)
-        plan = labelled(plan, bias="first" if serial else "sum", evidence="assumed")
-    return labelled(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
+        plan = dataclasses.replace(plan, bias="first" if serial else "sum", evidence="assumed")
+    return dataclasses.replace(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
 
 
 def has_data(architecture: str) -> bool:
     return architecture in _catalogue()
 
 
-def _plain(name: str) -> str:
-    return "".join(re.findall("[a-z0-9]+", name.lower())).removeprefix("nvidia")
-
-
 @functools.cache
-def _catalogue() -> dict[str, tuple[Path, tuple[str, ...]]]:
-    """Each folder of data is named for its card. The architecture's own names stand for that card."""
-    found = ((folder, catalog.architecture(folder.name)) for folder in _DATA.iterdir() if folder.is_dir())
-    return {each.name: (folder, tuple(map(_plain, (folder.name, each.name, *each.aliases)))) for folder, each in found}
+def _catalogue() -> dict[str, Path]:
+    """Each folder of data is named for its card."""
+    return {catalog.architecture(folder.name).name: folder for folder in _DATA.iterdir() if folder.is_dir()}
 
 
 @functools.cache

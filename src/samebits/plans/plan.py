@@ -1,17 +1,16 @@
 """A Plan: how a kernel strings instructions together, and how that is known."""
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
-import numpy as np
-
+from samebits.checks import check_choice, check_line, check_range, plain, plain_numbers
+from samebits.documents import body, parse
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FP16, FP32, ROUNDINGS, Format, Rounding, as_format
-from samebits.plans.tables import VERSION, as_table, check_version, from_table, parse
-from samebits.units.arithmetic import MAX_K, check_choice, check_range
-from samebits.units.unit import check_line
+from samebits.plans.tables import VERSION, as_table, from_table
+from samebits.units.arithmetic import MAX_K
+from samebits.units.unit import instruction_named
 
 MAX_TERMS = 1 << 40
 MAX_WAYS = 1 << 16
@@ -98,14 +97,14 @@ class Plan:
         instruction: As for `unit`, or `fma` for the ordinary cores' IEEE fp32 multiply-adds.
         k: The instruction's K, as for `unit`.
         accumulator: As for `unit`.
-        tile: A chain takes the remainder of its length over this first, padded to whole instructions.
+        k_tile: A chain takes the remainder of its length over this first, padded to whole instructions.
             Otherwise the padding comes last.
         conversion: float32 operands become tf32 with this rounding.
         bias: Where it is added: to the `sum`; to the sum once `rounded` to the result's format; as the `start`
             of the first chain; or to the `first` or `last` part of the first split.
         scaling: The sum is multiplied by the scales' product (`joint`), or by one scale and then the other.
             None is cuBLAS's way: `joint` for two single numbers, and otherwise `b_first`.
-        output: The result's format, unless `matmul` is given another.
+        out_dtype: The result's format, unless `matmul` is given another.
         evidence: `recorded` from the very call on the GPU, `predicted` from other calls on it, or `assumed`.
         gpu: The device that the evidence is from.
         library: The versions that it is for.
@@ -116,11 +115,11 @@ class Plan:
     instruction: str | None = None
     k: int | None = None
     accumulator: Format = FP32
-    tile: int | None = None
+    k_tile: int | None = None
     conversion: Rounding | None = None
     bias: BiasPlace = "sum"
     scaling: Scaling | None = None
-    output: Format | None = None
+    out_dtype: Format | None = None
     evidence: PlanEvidence = field(default="assumed", compare=False)
     gpu: str = field(default="", compare=False)
     library: str = field(default="", compare=False)
@@ -133,14 +132,15 @@ class Plan:
             raise BadValue("splits must be a list of sb.Split")
         for name in ("gpu", "library", "kernel", *["instruction"] * (self.instruction is not None)):
             check_line(name, getattr(self, name))
-        for name, most in (("k", MAX_K), ("tile", MAX_TERMS)):
+        for name, most in (("k", MAX_K), ("k_tile", MAX_TERMS)):
             if getattr(self, name) is not None:
                 check_range(name, getattr(self, name), 1, most)
         _set_format(self, "accumulator")
+        object.__setattr__(self, "instruction", self.instruction and instruction_named(self.instruction))
         if self.instruction == "fma" and (self.k or self.conversion or self.accumulator != FP32):
             raise BadValue("fma takes the operands as they are, one at a time, into fp32")
-        if self.output is not None:
-            object.__setattr__(self, "output", as_format(self.output))
+        if self.out_dtype is not None:
+            object.__setattr__(self, "out_dtype", as_format(self.out_dtype))
         check_choice("conversion", self.conversion, (None, *ROUNDINGS))
         check_choice("bias", self.bias, get_args(BiasPlace))
         check_choice("scaling", self.scaling, (None, *get_args(Scaling)))
@@ -155,7 +155,7 @@ class Plan:
         elif self.instruction or self.k:
             words.append(f"by {self.instruction or 'instructions'}{f' of k={self.k}' if self.k else ''}")
         words += [f"with an {self.accumulator} accumulator"] * (self.accumulator != FP32)
-        clauses = [" ".join(words)] + [f"the remainder over {self.tile} goes first"] * bool(self.tile)
+        clauses = [" ".join(words)] + [f"the remainder over {self.k_tile} goes first"] * bool(self.k_tile)
         clauses += [f"tf32 {_CONVERSION_WORDS[self.conversion]}"] if self.conversion else []
         clauses += [_BIAS_WORDS[self.bias]] if self.bias != "sum" else []
         return "; ".join(clauses)
@@ -172,7 +172,9 @@ class Plan:
 
     @staticmethod
     def from_json(text: str | bytes) -> "Plan":
-        return plan_from(check_version(parse(text)))
+        """It also reads a plan that was cut out of a command's JSON, where it has no version of its own."""
+        document = parse(text)
+        return plan_from(body({"version": 1} | document if isinstance(document, dict) else document, VERSION))
 
 
 def pairwise(k: int) -> tuple[Split, ...]:
@@ -184,20 +186,6 @@ def plan_from(table: object) -> Plan:
     if isinstance(table, dict) and isinstance(splits := table.get("splits"), list):
         table = table | {"splits": [x if isinstance(x, Split) else from_table(Split, x) for x in splits]}
     return from_table(Plan, table)
-
-
-def labelled(plan: Plan, **labels: Any) -> Plan:
-    return dataclasses.replace(plan, **labels)
-
-
-def plain(value: Any) -> Any:
-    """NumPy's integers and booleans as Python's."""
-    return value.item() if isinstance(value, np.integer | np.bool) else value
-
-
-def plain_numbers(record: object) -> None:
-    for name, value in vars(record).items():
-        object.__setattr__(record, name, plain(value))
 
 
 def _set_tuple(record: object, name: str, most: int) -> None:

@@ -49,11 +49,11 @@ def plan_of(recipe: Recipe, call: Call) -> Plan:
         tuple(kept),
         instruction,
         k,
-        tile=tile,
+        k_tile=tile,
         conversion="nearest_even" if call.dtype == TF32 and instruction != "fma" else None,
         bias="sum" if idle else recipe.bias,
         scaling="b_first" if call.row_scales else None,
-        output=None if call.out_dtype == natural_output(call.dtype) else call.out_dtype,
+        out_dtype=None if call.out_dtype == natural_output(call.dtype) else call.out_dtype,
         kernel=recipe.family,
     )
 

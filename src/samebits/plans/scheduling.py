@@ -41,7 +41,7 @@ def ordinary_cores(a: Format, b: Format, neighbour: Unit) -> Unit:
 def schedule_of(plan: Plan, unit: Unit, k: int, out: Format, bias: bool, scaling: Scaling | None) -> Schedule | None:
     """None if it is what an engine does with no plan."""
     place = plan.bias if bias else None
-    if not (plan.splits or plan.tile or scaling or place in ("rounded", "start")):
+    if not (plan.splits or plan.k_tile or scaling or place in ("rounded", "start")):
         return None
     if unit.a.scale or unit.accumulator == FP64:
         raise BadValue(f"{unit.a} runs only as one ascending chain, with the bias last")
@@ -117,7 +117,7 @@ class _Writer:
             self.round(self.accumulator)
         else:
             self.actions.append((Op.PUSH, Source.ZERO))
-        first = len(ks) % self.plan.tile if self.plan.tile else 0
+        first = len(ks) % self.plan.k_tile if self.plan.k_tile else 0
         count = 0
         for run in (ks[:first], ks[first:]) if first else (ks,):
             padding = -len(run) % self.step

@@ -3,14 +3,16 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 from samebits.atomic import replacing
+from samebits.checks import check_keys
+from samebits.documents import MAX_BYTES, body, reading
 from samebits.errors import BadFile, BadType, BadValue, SamebitsError
+from samebits.paths import as_path
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan, plan_from
-from samebits.plans.tables import MAX_BYTES, VERSION, as_table, check_version, from_table, parse
-from samebits.units.storage import check_keys
+from samebits.plans.tables import VERSION, as_table, from_table
+from samebits.wording import amount
 
 
 class Plans(Mapping[Call, Plan]):
@@ -34,10 +36,10 @@ class Plans(Mapping[Call, Plan]):
         return len(self._entries)
 
     def __or__(self, more: Mapping[Call, Plan]) -> "Plans":
-        return Plans({**self, **more})
+        return Plans({**self, **Plans(more)})
 
     def __repr__(self) -> str:
-        return f"<Plans for {len(self)} call{'s' * (len(self) != 1)}>"
+        return f"<Plans for {amount(len(self), 'call')}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, with one call to a line."""
@@ -45,7 +47,7 @@ class Plans(Mapping[Call, Plan]):
         data = f'{{"version": {VERSION}, "plans": [\n{lines}\n]}}\n'.encode()
         if len(data) > MAX_BYTES:
             raise BadFile(f"cannot write {path}: a plan file is at most {MAX_BYTES >> 20} MiB")
-        with replacing(Path(path)) as stream:
+        with replacing(as_path(path, "a plan file")) as stream:
             stream.write(data)
 
     @staticmethod
@@ -58,21 +60,14 @@ class Plans(Mapping[Call, Plan]):
 
 def read_plans(path: str | os.PathLike[str]) -> Plans | Plan:
     """A file of calls and their plans, or of one plan's JSON."""
-    if not isinstance(path, str | os.PathLike):
-        raise BadType(f"a plan file is given by its path, not by {type(path).__name__}")
-    try:
-        with Path(path).open("rb") as stream:
-            document = check_version(parse(stream.read(MAX_BYTES + 1)))
+    with reading(path, "a plan file") as whole:
+        document = body(whole, VERSION)
         if "plans" not in document:
             return plan_from(document)
         check_keys(document, ["version", "plans"], "a plan file")
         if not isinstance(document["plans"], list):
             raise BadValue("plans must be a list")
         return Plans(_entry(number, entry) for number, entry in enumerate(document["plans"], 1))
-    except OSError as error:
-        raise BadFile(f"{path}: {error.strerror or error}") from None
-    except (SamebitsError, ValueError) as error:
-        raise BadFile(f"{path}: {error}") from None
 
 
 def _entry(number: int, entry: object) -> tuple[Call, Plan]:

@@ -26,6 +26,7 @@ class Outcome:
     problem: str = ""
     layout: Layout | None = None
     layout_verdict: str = ""
+    layout_differs: bool = False
     opcodes: list[str] | None = None
     probe: Probe | None = None
     datapath: Datapath | None = None
@@ -50,7 +51,7 @@ def tried(device: str, form: Form) -> Outcome:
     machine = machines.machine(device)
     known = known_layout(form, machine.architecture)
     verdict = f"{'as in' if known[0] == layout else 'DIFFERS from'} {known[1]}" if known else "not documented"
-    return Outcome(form, "", layout, verdict, machine.opcodes(form))
+    return Outcome(form, "", layout, verdict, bool(known and known[0] != layout), machine.opcodes(form))
 
 
 def _probed(device: str, seed: int, form: Form) -> Outcome:

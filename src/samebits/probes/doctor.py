@@ -10,7 +10,7 @@ import numpy as np
 from samebits.compiled import BUILDS
 from samebits.devices import cuda, hip, machines
 from samebits.devices.forms import Form, forms
-from samebits.engines.choose import thread_count
+from samebits.engines.choose import EVIDENCE, thread_count
 from samebits.errors import BadValue, Refused, Unavailable
 from samebits.gemm.products import mma
 from samebits.runtime import clang, nvrtc
@@ -41,6 +41,7 @@ def examine() -> Iterator[Line]:
     detail += (
         f"{', '.join(faulty)} differs from the reference" if faulty else "each equals the reference on hard inputs"
     )
+    detail += f"; neon {EVIDENCE['neon']}" * ("neon" in BUILDS)
     yield Line("CPU engine", "FAULT" if faulty else "ok", detail)
     for part, version in (("NVRTC", nvrtc.release), ("clang for AMD", clang.version)):
         try:

@@ -42,7 +42,7 @@ class Bench:
             terms, c = (c, *terms), None
         turn = -len(terms) * last
         dot = _built(self.formats, terms, 0.0 if c is None else c, self.order[turn:] + self.order[:turn])
-        return Example.of(self.formats, dot, self.device.dots(dot)) if dot else None
+        return Example._of(self.formats, dot, self.device.dots(dot)) if dot else None
 
     def ends(self, gap: int) -> tuple[float, float]:
         """Two normal products that far apart, the smaller 1 if it can be."""

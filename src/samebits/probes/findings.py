@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samebits.devices.device import Device
+from samebits.devices.shrinker import shrink
 from samebits.devices.simulated import predict
 from samebits.probes import space
 from samebits.probes.result import Example, Finding
 from samebits.probes.search import Search
 from samebits.probes.tree import Node, in_words
-from samebits.recordings.shrink import shrink
 from samebits.units.arithmetic import AlignedSum, ComplementSum, FusedSum, GroupedSum, RoundedTree, Widened
 from samebits.units.describe import ROUNDING_WORDS
 from samebits.units.unit import Unit
@@ -51,7 +51,7 @@ def of_unit(unit: Unit, search: Search, device: Device) -> Iterator[Finding]:
         for name, rival in rivals.items():
             if rival and (found := search.evidence.against(rival).plainest(1, device.formats)):
                 dot = shrink(found.dots, device.formats, lambda x, r=rival: predict(unit, x) != predict(r, x))  # type: ignore[misc]
-                return Example.of(device.formats, dot, device.dots(dot), predict(rival, dot), f"{name} would give")
+                return Example._of(device.formats, dot, device.dots(dot), predict(rival, dot), f"{name} would give")
         return None
 
     for name in (name for name in space.fields(unit) if name in _WORDS):

@@ -120,7 +120,7 @@ class _Inquiry:
         device, length = self.device, refinement.length
         while refinement.confirmed:
             self._shown = list(findings.of_unit(refinement.best, refinement.search, device))
-            doubts = [finding.example.dot for finding in self._shown if finding.example]
+            doubts = [finding.example._dot for finding in self._shown if finding.example]
             held, wrong = (length, None) if device.k else other_lengths(device, self.source, refinement.best, length)
             if wrong and device.takes_c:
                 with contextlib.suppress(DeviceError):
@@ -150,7 +150,7 @@ class _Inquiry:
         dots = Dots(words(x, fa), words(np.ones_like(x), fb), np.zeros(len(x), total.word)).at(places, self.usual)
         d = self.raw.dots(dots)
         if (wrong := np.flatnonzero(values(d, total) != x[:, 0])[:1]).size:
-            raise DeviceError(f"it does not compute a matrix product: {Example.of(formats, dots[wrong], d[wrong])}")
+            raise DeviceError(f"it does not compute a matrix product: {Example._of(formats, dots[wrong], d[wrong])}")
 
     def _compare_shapes(self, function: Function) -> None:
         function.compare_shapes(self._dense(16))
@@ -199,4 +199,6 @@ class _Inquiry:
 
     def _example(self, unit: Unit, dot: Dots) -> Example:
         dot = smallest(dot, unit, self.device)
-        return Example.of(self.device.formats, dot, self.device.dots(dot), predict(unit, dot), "the closest unit gives")
+        return Example._of(
+            self.device.formats, dot, self.device.dots(dot), predict(unit, dot), "the closest unit gives"
+        )

@@ -5,6 +5,7 @@ import numpy as np
 from samebits.devices.device import Device, Dots, is_nan
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
+from samebits.units.unit import UNKNOWN_NAN
 
 
 class Lenient(Device):
@@ -34,5 +35,5 @@ class Lenient(Device):
 
     @property
     def unknown(self) -> str:
-        parts = {"which NaN comes out": self.one_nan, "what becomes of operands that tf32 does not hold": self.clean}
+        parts = {UNKNOWN_NAN: self.one_nan, "what becomes of operands that tf32 does not hold": self.clean}
         return "; ".join(text for text, holds in (parts | {"how c enters": not self.takes_c}).items() if holds)

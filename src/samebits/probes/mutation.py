@@ -6,9 +6,9 @@ import numpy as np
 from numpy.random import Generator
 
 from samebits.devices.device import Dots, Formats
+from samebits.devices.shrinker import shifted
 from samebits.formats.arrays import Array
 from samebits.formats.format import Format
-from samebits.recordings.shrink import shifted
 
 
 def mutants(parents: Dots, count: int, formats: Formats, takes_c: bool, rng: Generator) -> Dots:

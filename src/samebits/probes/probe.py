@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from samebits.checks import check_range, plain
 from samebits.devices.device import DeviceError, Formats
 from samebits.devices.function import Function, name_of
 from samebits.devices.simulated import Simulated
 from samebits.errors import BadType, BadValue
 from samebits.formats.format import FP32, FP64, as_format
-from samebits.plans.plan import plain
 from samebits.probes.inquiry import failure, probe_device
 from samebits.probes.result import Probe
-from samebits.units.arithmetic import MAX_K, Edges, FusedSum, check_range
+from samebits.units.arithmetic import MAX_K, Edges, FusedSum
 from samebits.units.unit import Unit
 
 
@@ -42,6 +42,8 @@ def probe(
     """
     check_range("seed", plain(seed), 0, 1 << 128)
     if isinstance(fn, Unit):
+        if any(each is not None for each in (dtype, b_dtype, k, tile)):
+            raise BadValue("a Unit has its own formats and sizes, so it takes only a seed")
         return probe_device(Simulated(fn), seed)
     if not callable(fn):
         raise BadType(f"fn must be a callable such as lambda a, b, c: c + a @ b, not {type(fn).__name__}")

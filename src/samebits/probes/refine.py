@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits.devices.device import Device, Dots, Tiles, same_or_nan, values
+from samebits.devices.shrinker import shrink
 from samebits.devices.simulated import emulate, predict
 from samebits.formats.arrays import Array
 from samebits.probes import space
@@ -14,7 +15,6 @@ from samebits.probes.inputs import TERMS, Aim, Source, aim_at
 from samebits.probes.search import Search
 from samebits.probes.steadiness import Unsteady, check_repeats
 from samebits.probes.structure import find_structure
-from samebits.recordings.shrink import shrink
 from samebits.units.unit import Unit
 
 _BATCH = 4096  # dot products

@@ -37,13 +37,13 @@ class Example:
     otherwise: str = ""
 
     @staticmethod
-    def of(formats: Formats, dot: Dots, d: Array, other: Array | None = None, otherwise: str = "") -> "Example":
+    def _of(formats: Formats, dot: Dots, d: Array, other: Array | None = None, otherwise: str = "") -> "Example":
         c, d, *others = (x.reshape(1, 1).view(formats[2].dtype) for x in (dot.c, d, other) if x is not None)
         a, b = dot.a.view(formats.a.dtype), dot.b.view(formats.b.dtype).T
         return Example(formats, a.copy(), b.copy(), c.copy(), d.copy(), others[0] if others else None, otherwise)
 
     @property
-    def dot(self) -> Dots:
+    def _dot(self) -> Dots:
         a, b, c = (x.view(f.word) for x, f in zip((self.a, self.b, self.c), self.formats, strict=True))
         return Dots(a, b.T, c[0])
 
@@ -54,7 +54,7 @@ class Example:
 
     def __str__(self) -> str:
         fa, fb, total = self.formats
-        a, b = self.dot.a[0], self.dot.b[0]
+        a, b = self._dot.a[0], self._dot.b[0]
         (x, y), count = Counter(zip(a.tolist(), b.tolist(), strict=True)).most_common(1)[0]
         filler = bool(x or y) and count > 2 and count >= len(a) - 2
         places = np.flatnonzero((a != x) | (b != y) if filler else a | b)

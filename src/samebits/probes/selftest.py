@@ -13,11 +13,12 @@ from samebits.devices.machine import Machine
 from samebits.errors import BadValue, SamebitsError, Unavailable, optional
 from samebits.formats.arrays import Array, to_numpy
 from samebits.formats.casting import round_to
-from samebits.formats.format import BF16, FP16, FP32, Format, as_format
+from samebits.formats.format import BF16, FP16, FP32, Format
 from samebits.kernels import samples
 from samebits.kernels.products import Step
 from samebits.probes.card import Outcome
 from samebits.probes.validation import Check
+from samebits.recordings.gaps import gap
 from samebits.tile import Schedule
 from samebits.tile.targets.target import METAL, Target
 from samebits.units import catalog
@@ -75,7 +76,7 @@ def of_outcome(outcome: Outcome) -> Trial:
     name, probe = f"probe {outcome.form.name}", outcome.probe
     if not probe:
         return Trial(name, "not checked", outcome.problem)
-    if "DIFFERS" in outcome.layout_verdict:
+    if outcome.layout_differs:
         return Trial(name, "DIFFERS", f"its layout {outcome.layout_verdict}")
     return Trial(
         name,
@@ -88,9 +89,9 @@ def of_check(check: Check) -> Trial:
     name, tally = f"unit {check.unit and check.unit.name}", check.tally
     if not tally:
         return Trial(name, "FAILED", check.remark)
-    if tally.mismatches:
-        return Trial(name, "DIFFERS", f"{tally.mismatches:,} of {tally.samples:,} results; {tally.example}")
-    return Trial(name, "same bits", f"{tally.samples:,} results")
+    if tally.differing:
+        return Trial(name, "DIFFERS", f"{tally.differing:,} of {tally.compared:,} results; {tally.example}")
+    return Trial(name, "same bits", f"{tally.compared:,} results")
 
 
 def cases(target: Target) -> Iterator[Case]:
@@ -155,10 +156,7 @@ def _sender(machine: Machine) -> Any:
 
 
 def _compared(case: Case, found: Array, expected: Array) -> Trial:
-    format = as_format(expected.dtype)
-    theirs, ours = found.view(format.word), expected.view(format.word)
-    if not len(wrong := np.argwhere(theirs != ours)):
-        return Trial(case.name, "same bits", f"{ours.size:,} outputs")
-    first = tuple(wrong[0].tolist())
-    example = f"{list(first)} is {format.hex(theirs[first])}, not {format.hex(ours[first])}"
-    return Trial(case.name, "DIFFERS", f"{len(wrong):,} of {ours.size:,} outputs; {example}")
+    apart = gap(found.view(expected.dtype), expected, np.indices(expected.shape, sparse=True))
+    if apart.differing:
+        return Trial(case.name, "DIFFERS", str(apart))
+    return Trial(case.name, "same bits", f"{apart.compared:,} outputs")

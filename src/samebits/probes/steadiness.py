@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from samebits.devices.device import Device, Dots, Tiles, same_or_nan
+from samebits.devices.shrinker import shrink
 from samebits.formats.arrays import Array
 from samebits.probes.inputs import Source
 from samebits.probes.result import Example
-from samebits.recordings.shrink import shrink
 
 _OUTPUTS, _SECONDS = 1 << 18, 1.0  # of a long test
 
@@ -36,7 +36,7 @@ class Unsteady(Exception):
 
         if key(dot := shrink(self.dot, device.formats, differs)) in seen:
             found = dot, *seen[key(dot)]
-        return Example.of(device.formats, *found, "elsewhere it gave" if self.repeatable else "another run gave")
+        return Example._of(device.formats, *found, "elsewhere it gave" if self.repeatable else "another run gave")
 
 
 def in_two_places(device: Device, dots: Dots) -> tuple[Array, Array]:

@@ -37,7 +37,7 @@ def summation_tree(device: Device, k: int) -> list[Finding]:
         d, sizes = device.dots(dots), np.zeros((k, k))
         sizes[i, j] = sizes[j, i] = k - values(d, total) / 2.0**small
         if (root := _tree(list(range(k)), sizes)) is not None and len(set(d.tolist())) > 1:
-            example = Example.of(device.formats, dots[1:2], d[1:2])
+            example = Example._of(device.formats, dots[1:2], d[1:2])
             return [Finding("summation tree", f"at K = {k}: {in_words([root], sums=True)}", example)]
     return []
 

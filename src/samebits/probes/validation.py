@@ -1,4 +1,4 @@
-"""Holding a unit against a live GPU, or against recordings."""
+"""Holding a unit against a live GPU, or against files of instructions' results."""
 
 import contextlib
 import itertools
@@ -7,30 +7,28 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samebits.campaigns import chosen, in_order
+from samebits.checks import check_range, plain
 from samebits.devices import machines
 from samebits.devices.device import Device, Dots, Tiles, same_or_nan
 from samebits.devices.forms import Form
 from samebits.devices.simulated import emulate, formats_of, predict
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array
-from samebits.formats.format import Format
-from samebits.plans.plan import plain
+from samebits.paths import as_path
 from samebits.probes.card import tried
 from samebits.probes.inputs import Source, aim_at
 from samebits.probes.refine import smallest
 from samebits.probes.result import Example
-from samebits.recordings.container import as_path
-from samebits.recordings.sets import Recorded, read_sets
-from samebits.units.arithmetic import check_range
+from samebits.probes.selection import Selection
+from samebits.probes.sets import Recorded, read_sets
 from samebits.units.catalog import Gpu, architecture, units_of
 from samebits.units.storage import as_table
-from samebits.units.unit import Unit
+from samebits.units.unit import UNKNOWN_NAN, Unit
 
 _CHUNK = 1 << 20  # outputs
 
@@ -39,19 +37,19 @@ class Tally(NamedTuple):
     """Counts of results.
 
     Attributes:
-        mismatches: Results whose bits differ, less `other_nans`.
+        differing: Those whose bits differ, less `other_nans`.
         other_nans: Results that differ only in which NaN they are, for a unit that says that it does not know.
     """
 
-    samples: int = 0
-    mismatches: int = 0
+    compared: int = 0
+    differing: int = 0
     other_nans: int = 0
     example: Example | None = None
 
 
 @dataclass(frozen=True)
 class Check:
-    """One unit against one instruction or recording. With no `tally`, the `remark` says why there was no check."""
+    """One unit against one instruction or set of results. With no `tally`, the `remark` says why there was no check."""
 
     unit: Unit | None
     against: str
@@ -66,7 +64,12 @@ class Check:
 
 def validate(
     gpu: Gpu,
-    *recordings: str | os.PathLike[str],
+    *files: str | os.PathLike[str],
+    instruction: str | None = None,
+    dtype: Any = None,
+    b_dtype: Any = None,
+    accumulator: Any = None,
+    k: int | None = None,
     samples: int = 1_000_000,
     device: str = "auto",
     seed: int = 0,
@@ -76,7 +79,12 @@ def validate(
 
     Args:
         gpu: As for `matmul`.
-        recordings: .npz files, the MATLAB toolbox's text files, or folders of those. With none, the live GPU.
+        files: .npz files, the MATLAB toolbox's text files, or folders of those. With none, the live GPU.
+        instruction: Only the units that have this. Likewise for the next four.
+        dtype: It is also the operands' format in files that do not say.
+        b_dtype: By default, `dtype`.
+        accumulator: It is also the results' format in files that do not say.
+        k: The instruction's K.
         samples: Hard dot products for each unit, on the live GPU.
         device: `auto`, `cuda`, `hip` or `metal`, or one of several as in `cuda:1`, wherever the executor runs.
         seed: For the inputs.
@@ -84,16 +92,20 @@ def validate(
     """
     check_range("samples", samples := plain(samples), 1, 10**11)
     check_range("seed", seed := plain(seed), 0, 1 << 256)
+    only = Selection.of(instruction, dtype, b_dtype, accumulator, plain(k))
+    units = only.units(gpu.name if isinstance(gpu, Unit) else str(gpu), units_of(gpu))
     with chosen(executor, machines.workers(1)) as pool:
-        if recordings:
-            return list(against_files(units_of(gpu), list(map(as_path, recordings)), (None, None), pool))
-        return list(against_gpu(units_of(gpu), device, samples, seed, pool))
+        if not files:
+            return list(against_gpu(units, device, samples, seed, pool))
+        paths = [as_path(each, "a file of results") for each in files]
+        sets = (each for path in paths for each in read_sets(path, only.dtype, only.accumulator))
+        return list(in_order(pool, partial(against_set, units), sets, lambda x: sum(tile.nbytes for tile in x.tiles)))
 
 
 def _tally(unit: Unit, tiles: Tiles, d: Array, device: Device | None = None) -> Tally:
     ours = emulate(unit, *tiles)
     differing = wrong = ours != d
-    if "which NaN" in unit.unknown:
+    if UNKNOWN_NAN in unit.unknown:
         wrong = ~same_or_nan(ours, d, unit.accumulator)
     count, example = int(np.count_nonzero(wrong)), None
     if count:
@@ -103,7 +115,7 @@ def _tally(unit: Unit, tiles: Tiles, d: Array, device: Device | None = None) -> 
         if device and device.dots(dot) == seen:
             dot = smallest(dot, unit, device)
             seen = device.dots(dot)
-        example = Example.of(formats_of(unit), dot, seen, predict(unit, dot), "the unit gives")
+        example = Example._of(formats_of(unit), dot, seen, predict(unit, dot), "the unit gives")
     return Tally(d.size, count, int(np.count_nonzero(differing)) - count, example)
 
 
@@ -150,16 +162,8 @@ def against_gpu(units: Sequence[Unit], device: str, samples: int, seed: int, poo
             yield Check(unit, "", None, "this GPU has no such instruction")
 
 
-def against_files(
-    units: Sequence[Unit], paths: Sequence[Path], formats: Sequence[Format | None], pool: Executor
-) -> Iterator[Check]:
-    """`formats` are the operands' and the accumulator's, for sets whose names do not give them."""
-    sets = (each for path in paths for each in read_sets(path, *formats))
-    return in_order(pool, partial(against_recording, units), sets, lambda x: sum(tile.nbytes for tile in x.tiles))
-
-
-def against_recording(units: Sequence[Unit], recorded: Recorded) -> Check:
-    """Where a recording does not name its instruction, the unit that fits it best is taken."""
+def against_set(units: Sequence[Unit], recorded: Recorded) -> Check:
+    """Where a set does not name its instruction, the unit that fits it best is taken."""
     with contextlib.suppress(BadValue):
         if recorded.gpu and architecture(recorded.gpu) is not architecture(units[0].architecture):
             return Check(None, recorded.name, None, "it is from another architecture")
@@ -167,7 +171,7 @@ def against_recording(units: Sequence[Unit], recorded: Recorded) -> Check:
     a, b, c = recorded.tiles
     if not (able := [u for u in able if u.k == a.shape[2]] or able):
         return Check(None, recorded.name, None, "no unit has its instruction and formats")
-    tally, unit = min(((_tally(u, recorded.tiles, recorded.d), u) for u in able), key=lambda x: x[0].mismatches)
-    without_c = (u for u in able if not _tally(u, (a, b, np.zeros_like(c)), recorded.d).mismatches)
-    other = next(without_c, None) if tally.mismatches else None
+    tally, unit = min(((_tally(u, recorded.tiles, recorded.d), u) for u in able), key=lambda x: x[0].differing)
+    without_c = (u for u in able if not _tally(u, (a, b, np.zeros_like(c)), recorded.d).differing)
+    other = next(without_c, None) if tally.differing else None
     return Check(unit, recorded.name, tally, f"with c = 0, {other.instruction} gives every result" if other else "")

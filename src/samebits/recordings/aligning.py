@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import Array, differing
 from samebits.gemm.comparing import sha256
 from samebits.recordings.entries import Digest, Product
-from samebits.recordings.numbers import Arrays, differing, part, places
+from samebits.recordings.numbers import Arrays, part, places
 from samebits.recordings.recording import Recording
 
 
@@ -71,7 +71,16 @@ def shared(first: Recording, x: Product, second: Recording, y: Product) -> Itera
         if all(each is None or len(each) for each in (*rows, *columns)) and not any(
             differing(ours.arrays[role], theirs.arrays[role]).any() for role in ours.arrays.keys() - {"a", "b", "d"}
         ):
+            if rows[1] is not None:
+                kept = _one_for_each(rows[1], differing(ours.arrays["d"][0], theirs.arrays["d"][0]))
+                ours, theirs = ours.cut(0, kept, None), theirs.cut(0, kept, None)
             yield (theirs, ours) if swapped else (ours, theirs)
+
+
+def _one_for_each(partners: Array, wrong: Array) -> Array:
+    """A batch may repeat a row of the smaller run. That counts once, by a copy that differs if there is one."""
+    order = np.argsort(~wrong.any(1), kind="stable")
+    return np.sort(order[np.unique(partners[order], return_index=True)[1]])
 
 
 def _hashes(piece: Piece) -> Iterator[tuple[str, str]]:

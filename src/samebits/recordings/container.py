@@ -17,13 +17,15 @@ from typing import Any
 import numpy as np
 
 from samebits.atomic import replacing
-from samebits.errors import BadFile, BadType
+from samebits.checks import check_version
+from samebits.errors import BadFile
 from samebits.files import binary
-from samebits.files.matrices import check_folder, refuse_other_kinds
+from samebits.files.matrices import refuse_other_kinds
 from samebits.formats.arrays import Array
 from samebits.gemm.comparing import sha256
+from samebits.paths import check_output, naming
 
-VERSION = 1
+VERSION, SUFFIX = 1, ".safetensors"
 MAX_ARRAYS, MAX_INDEX_BYTES = 500_000, 1 << 28
 _KIND = "samebits recording"
 _CHUNK = 1 << 24
@@ -31,18 +33,6 @@ _CHUNK = 1 << 24
 
 class Full(Exception):
     """A recording holds no more."""
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise BadType(f"a recording is given by its path, not by {type(path).__name__}")
-    return Path(path)
-
-
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() != ".safetensors":
-        raise BadFile(f"cannot write {path}: a recording's name ends in .safetensors")
-    check_folder(path)
 
 
 def is_recording(path: Path) -> bool:
@@ -84,13 +74,11 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     """Nothing is at the path until `finish`. `put` and `add` raise OSError or Full."""
 
     def __init__(self, path: Path) -> None:
-        check_destination(path)
+        check_output(path, [SUFFIX])
         self.path = path.resolve()
         self._table: dict[str, Any] = {}
-        try:
+        with naming(f"cannot write {path}"):
             self._data, self._lines = _Spool(self.path.parent), _Spool(self.path.parent)
-        except OSError as error:
-            raise BadFile(f"cannot write {path}: {error.strerror}") from None
 
     def __exit__(self, *_: object) -> None:
         self._data.file.close()
@@ -146,7 +134,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with contextlib.ExitStack() as opened, self._naming():
+        with contextlib.ExitStack() as opened, naming(self.path):
             if path.exists() and not path.is_file():
                 raise BadFile("it is not an ordinary file")
             self._file = opened.enter_context(path.open("rb"))
@@ -157,9 +145,8 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             about = self._table.pop("__metadata__", None) or {}
             if about.get("format") != _KIND or "index" not in self._table:
                 raise BadFile("it holds arrays, but is not a recording; `samebits record` makes one")
-            if (version := about.get("version", "")) != str(VERSION):
-                advice = "; upgrade samebits" * version.isdecimal()
-                raise BadFile(f"its version is {version[:20]}, and this samebits reads up to {VERSION}{advice}")
+            version = about.get("version", "")
+            check_version(int(version) if version.isdecimal() and len(version) < 20 else version, VERSION)
             if self.size("index") > MAX_INDEX_BYTES:
                 raise BadFile(f"its index is longer than {MAX_INDEX_BYTES >> 20} MiB")
             self._index = self._read("index", 0, self.size("index")).tobytes()
@@ -171,15 +158,6 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
-
-    @contextlib.contextmanager
-    def _naming(self) -> Iterator[None]:
-        try:
-            yield
-        except BadFile as error:
-            raise BadFile(f"{self.path}: {error}") from None
-        except OSError as error:
-            raise BadFile(f"{self.path}: {error.strerror or error}") from None
 
     def lines(self) -> Iterator[bytes]:
         return io.BytesIO(self._index)
@@ -194,13 +172,13 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
 
     def read(self, name: str) -> Array:
         """An array's bytes, whether or not they match its name."""
-        with self._naming():
+        with naming(self.path):
             binary.check_memory(self.size(name))
             return self._read(name, 0, self.size(name))
 
     def is_intact(self, name: str) -> bool:
         digest, size = hashlib.sha256(), self.size(name)
-        with self._naming():
+        with naming(self.path):
             for at in range(0, size, _CHUNK):
                 digest.update(self._read(name, at, min(_CHUNK, size - at)).data)
         return digest.hexdigest() == name

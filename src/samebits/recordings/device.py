@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from samebits.capture.live import Live, distinct, words_of
+from samebits.capture.live import Live
 from samebits.errors import optional
-from samebits.formats.arrays import Array, like, to_numpy
+from samebits.formats.arrays import Array, distinct, like, to_numpy, words_of
 from samebits.plans.call import Call, natural_output
 from samebits.recordings.entries import Layout, Role, Setting, Setup, Shape
 from samebits.recordings.numbers import AXES, Arrays, part

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samebits.errors import BadValue, listed
+from samebits.errors import BadValue
 from samebits.explaining.explain import explain
 from samebits.explaining.report import Explanation
+from samebits.formats.arrays import differing
 from samebits.recordings.aligning import Match, Piece
 from samebits.recordings.difference import Difference, Divergence, Run
 from samebits.recordings.entries import Entry, Launch, Product, Setup
 from samebits.recordings.gaps import gap, joined
-from samebits.recordings.numbers import differing, keywords, model, own_gpu
-from samebits.recordings.pairing import Pairing
+from samebits.recordings.numbers import keywords, model, own_gpu
+from samebits.recordings.pairing import UNLIKE_INPUTS, Pairing
 from samebits.recordings.recording import Recording
+from samebits.wording import listed
 
 _EXPLAINED = 32  # rows and columns
+_ONE_PLAN = "sb.kernels.gemm keeps one plan for every shape, as does sb.torch.emulate with batch_invariant=True"
 
 
 def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Difference:
@@ -34,6 +37,10 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
         environment = _unequal(*({k: v for k, v in run.head.provenance.items() if k != "made"} for run in (one, two)))
         if early := pairing.early:
             notes.append(f"before the first module, {early[0]} differs, but the weights and inputs do not")
+        if pairing.inputs.unknown:
+            notes.append(UNLIKE_INPUTS)
+        if found and len({run.call for run in found.runs}) == len({run.plan for run in found.runs if run.plan}) == 2:
+            notes.append(_ONE_PLAN)
         return Difference(
             (str(one.path), str(two.path)),
             environment,

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from samebits.errors import amount
 from samebits.explaining.report import Explanation
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan
 from samebits.plans.tables import as_table
 from samebits.recordings.gaps import Gap
+from samebits.wording import amount
 
 _SHOWN = 3
 
@@ -46,7 +46,7 @@ class Tensors:
     def __str__(self) -> str:
         groups = (
             (self.differing, "different"),
-            (self.included, "with one run's rows all among the other's"),
+            (self.included, "where one run's batch contains the other's"),
             (self.unknown, "of shapes that cannot be compared"),
             (self.unpaired, "in one run only"),
         )
@@ -71,7 +71,7 @@ class Run:
     plan_holds: bool | None
     explanation: Explanation | None
 
-    def lines(self, name: str) -> Iterator[str]:
+    def _lines(self, name: str) -> Iterator[str]:
         yield f"{name}: {self.call} on {self.device}"
         if self.plan:
             yield f"  plan: {self.plan} ({self.plan.evidence})" + ", which does not give its bits" * (
@@ -119,7 +119,7 @@ class Divergence:
     runs: tuple[Run, ...] = ()
     settings: dict[str, tuple[str, str]] = field(default_factory=dict)
 
-    def lines(self, names: Sequence[str]) -> Iterator[str]:
+    def _lines(self, names: Sequence[str]) -> Iterator[str]:
         yield f"First to diverge: {self.title}"
         if self.gap and self.gap.differing:
             yield f"  {self.gap}"
@@ -128,7 +128,7 @@ class Divergence:
         yield f"Why: {self.cause}."
         yield from (f"  {name}: {x} against {y}" for name, (x, y) in self.settings.items())
         for name, run in zip(names, self.runs, strict=False):
-            yield from (f"  {line}" for line in run.lines(name))
+            yield from (f"  {line}" for line in run._lines(name))
 
 
 @dataclass(frozen=True, repr=False)
@@ -140,6 +140,7 @@ class Difference:
         agreeing: How many operators give the same bits, up to the divergence if there is one.
         incomparable: How many more there are whose shapes do not let them be compared.
         unpaired: For each run, those that the other lacks.
+        divergence: The first operator whose results differ, with its `module` and the `cause`; or None.
         same: Whether nothing differs, and neither run lacks anything that its filters would have kept.
     """
 
@@ -154,6 +155,9 @@ class Difference:
     same: bool
     notes: tuple[str, ...]
 
+    def __bool__(self) -> bool:
+        return self.same
+
     def __str__(self) -> str:
         lines = [f"{name}: {x} against {y}" for name, (x, y) in self.environment.items()]
         lines += [f"Weights: {self.weights}.", f"Inputs: {self.inputs}."]
@@ -161,7 +165,7 @@ class Difference:
         agree += f", and {self.incomparable:,} cannot be compared" * bool(self.incomparable)
         lines.append(f"{agree}{', up to the first that diverges' if self.divergence else '. None diverges'}.")
         lines += [f"Only {path} runs {_some(own)}." for path, own in zip(self.paths, self.unpaired, strict=True) if own]
-        lines += self.divergence.lines(self.paths) if self.divergence else ()
+        lines += self.divergence._lines(self.paths) if self.divergence else ()
         return "\n".join([*lines, *(f"Note: {note}." for note in self.notes)])
 
     __repr__ = __str__

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits.errors import BadValue
-from samebits.formats.arrays import to_numpy
+from samebits.formats.arrays import differing, to_numpy
 from samebits.formats.casting import cast
 from samebits.formats.format import FP32, TF32, as_format, format_of
 from samebits.gemm.products import unit_for
 from samebits.gemm.shapes import result_shape
-from samebits.plans.call import Call
+from samebits.plans.call import Call, operation
 from samebits.plans.library import assumed_plan
 from samebits.plans.plan import Plan
 from samebits.recordings.aligning import Piece
 from samebits.recordings.entries import Setting, Setup, Shape
-from samebits.recordings.numbers import Arrays, differing, model, places
-from samebits.recordings.pairing import Pairing
+from samebits.recordings.numbers import Arrays, model, places
+from samebits.recordings.pairing import UNLIKE_INPUTS, Pairing
 from samebits.recordings.recording import Recording
 from samebits.recordings.sides import Side, dense
 from samebits.units.catalog import Gpu
@@ -84,6 +84,8 @@ def between_recordings(first: Path, second: Path) -> Found | None:
     with Recording(first) as one, Recording(second) as two:
         if (pairing := Pairing(one, two)).same:
             return None
+        if not pairing.diverging and pairing.inputs.unknown:
+            raise BadValue(f"no operator is known to differ, and {UNLIKE_INPUTS}")
         if not pairing.diverging:
             raise BadValue("the runs differ, but not in the results of any operator; `samebits diff` says more")
         x, y, _ = pairing.diverging
@@ -123,7 +125,7 @@ def _setup(arrays: Arrays, format: Any, out_dtype: Any) -> Setup:
     (batch, m, k), n, scaled = arrays["a"].shape, arrays["b"].shape[2], format.word.itemsize == 1
     by_columns = {role: min(x.shape[1:]) > 1 and x.strides[1] < x.strides[2] for role, x in arrays.items()}
     by_columns |= {"a": False, "b": True} if scaled else {}
-    op: Any = "scaled_mm" if scaled else "linear" if by_columns["b"] else "mm"
+    op = operation(format, by_columns["b"])
     call = Call(op, m, n, k, format, out_dtype=out_dtype, batch=batch, transposed_a=by_columns["a"])
     layouts = {role: dense(x.dtype.name, x.shape[batch == 1 :], by_columns[role]) for role, x in arrays.items()}
     if scaled:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from samebits.compiled import in_default_fp_state
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import Array, differing
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, as_format
 from samebits.gemm.comparing import ulps
-from samebits.recordings.numbers import differing
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samebits.checks import check_range, plain
 from samebits.errors import BadType, BadValue
 from samebits.formats.arrays import Array, is_tensor, like, to_numpy
 from samebits.gemm.comparing import sha256
-from samebits.plans.plan import plain
 from samebits.recordings import session
 from samebits.recordings.entries import Argument, Buffer, Digest, Entry, Launch, Shape, dtype_named
 from samebits.recordings.recording import store
 from samebits.runtime import cuda, nvrtc
-from samebits.units.arithmetic import check_range
 
 GUARD = 1 << 14  # bytes before and after each buffer
 POISONS = (0xFF, 0x3C)  # NaN in most formats, and then a number so small that adding to it shows

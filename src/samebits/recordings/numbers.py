@@ -9,11 +9,11 @@ import numpy as np
 from samebits.compiled import in_default_fp_state
 from samebits.errors import BadValue
 from samebits.formats.arrays import Array
-from samebits.formats.casting import round_to
-from samebits.formats.format import FP32, FP64, TF32, Format, as_format
+from samebits.formats.format import FP64, as_format
+from samebits.gemm import blas
 from samebits.gemm.products import matmul, planned_unit
-from samebits.plans.library import adapted, library_plan
-from samebits.plans.plan import Plan, labelled
+from samebits.plans.library import adapted, claimed_for, library_plan
+from samebits.plans.plan import Plan
 from samebits.recordings.entries import Product, Role, Setup
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
@@ -44,24 +44,10 @@ def places(product: Product) -> Sequence[Array]:
     return np.ix_(*(product.lines or map(np.arange, product.arrays["d"].shape)))
 
 
-def differing(x: Array, y: Array) -> Array:
-    return np.asarray(x.view(f"u{x.itemsize}") != y.view(f"u{y.itemsize}"))
-
-
 @in_default_fp_state
 def keywords(setup: Setup, arrays: Arrays) -> dict[str, Any]:
-    """The arguments that `matmul` and `explain` share. PyTorch's alpha is a scale, and its beta multiplies the bias."""
-    call, c = setup.call, arrays.get("c")
-    if c is not None and setup.beta != 1:
-        with np.errstate(all="ignore"):
-            c = round_to(c, FP64 if call.dtype == FP64 else FP32) * setup.beta
-    scale_a = arrays.get("scale_a", None if setup.alpha == 1 else setup.alpha)
-    formats = {"dtype": _named_dtype(call.dtype), "out_dtype": call.out_dtype}
-    return {"bias": c, "scale_a": scale_a, "scale_b": arrays.get("scale_b"), **formats}
-
-
-def _named_dtype(format: Format) -> Format | None:
-    return format if format in (FP64, FP32, TF32) else None
+    c, scale_a, scale_b = arrays.get("c"), arrays.get("scale_a"), arrays.get("scale_b")
+    return blas.arguments(setup.call, c, setup.alpha, setup.beta, scale_a, scale_b)
 
 
 class Model(NamedTuple):
@@ -87,7 +73,7 @@ class Model(NamedTuple):
 
 def unit_of(setup: Setup, gpu: Gpu, plan: Plan) -> Unit:
     a, b = (np.empty((1, 1), as_format(setup.layouts[role].dtype).dtype) for role in ("a", "b"))
-    return planned_unit(a, b, gpu, _named_dtype(setup.call.dtype), plan)
+    return planned_unit(a, b, gpu, blas.named_dtype(setup.call.dtype), plan)
 
 
 def model(setup: Setup, gpu: Gpu | None = None, plan: Plan | None = None) -> Model:
@@ -100,12 +86,12 @@ def model(setup: Setup, gpu: Gpu | None = None, plan: Plan | None = None) -> Mod
     if gpu is None:
         gpu, plan = own_gpu(setup), plan or setup.plan
     elif plan is None and not setup.unit and _architecture(gpu) is (_architecture(setup.device) or False):
-        plan = setup.plan
+        plan = setup.plan and claimed_for(setup.plan, gpu)
     if plan is None:
         call = setup.call if is_usual(setup) else dataclasses.replace(setup.call, bias=False)
         plan = adapted(library_plan(call, gpu), usual=is_usual(setup), scaled=is_scaled(setup))
     if is_scaled(setup) and not plan.scaling:  # or else it would follow from the shape of the part that is computed
-        plan = labelled(plan, scaling="b_first" if setup.call.row_scales else "joint")
+        plan = dataclasses.replace(plan, scaling="b_first" if setup.call.row_scales else "joint")
     unit = unit_of(setup, gpu, plan)
     return Model(gpu if isinstance(gpu, str) and not catalog.is_path(gpu) else unit, plan)
 

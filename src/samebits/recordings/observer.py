@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from samebits.capture.live import distinct, words_of
 from samebits.errors import BadValue
-from samebits.formats.arrays import to_numpy
+from samebits.formats.arrays import distinct, to_numpy, words_of
 from samebits.formats.format import type_name
 from samebits.gemm.comparing import sha256
 from samebits.recordings.device import settings_now

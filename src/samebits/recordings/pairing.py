@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from samebits.errors import BadValue
+from samebits.formats.arrays import differing
 from samebits.recordings.aligning import Match, Piece, matched, shared
 from samebits.recordings.difference import Tensors
 from samebits.recordings.entries import Entry, Key, Shape
-from samebits.recordings.numbers import differing
 from samebits.recordings.recording import Recording
+
+UNLIKE_INPUTS = "the inputs cannot be compared, so the runs are not shown to be the same; pad both to one length"
 
 
 class Pairing:

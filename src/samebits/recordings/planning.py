@@ -10,13 +10,14 @@ import numpy as np
 from samebits.capture.identify import Undetermined, identify
 from samebits.capture.kernels import recipes_for
 from samebits.errors import BadValue
+from samebits.formats.arrays import differing
 from samebits.formats.casting import round_to
 from samebits.formats.format import E4M3, FP64, as_format
 from samebits.plans.library import adapted
-from samebits.plans.plan import BiasPlace, Plan, labelled
+from samebits.plans.plan import BiasPlace, Plan
 from samebits.recordings.device import Rerun
 from samebits.recordings.entries import Setup
-from samebits.recordings.numbers import AXES, Arrays, differing, is_scaled, is_usual, model, own_gpu
+from samebits.recordings.numbers import AXES, Arrays, is_scaled, is_usual, model, own_gpu
 
 _LINES, _OUTPUTS = 16, 256
 
@@ -33,7 +34,9 @@ def identified(setups: Sequence[Setup], device: str) -> Iterator[Setup]:
             gpu = own_gpu(setup)
             plan = Plan() if call.dtype == FP64 else identify(call, gpu, rerun.run, recipes_for(call, launches)).plan
             bare = call.bias == setup.call.bias and setup.alpha == 1
-            plan = adapted(labelled(plan, gpu=rerun.name, library=rerun.library), usual=bare, scaled=is_scaled(setup))
+            plan = adapted(
+                dataclasses.replace(plan, gpu=rerun.name, library=rerun.library), usual=bare, scaled=is_scaled(setup)
+            )
             yield dataclasses.replace(setup, plan=plan if bare or call.op == "scaled_mm" else _confirmed(plan, rerun))
         except BadValue as error:
             yield dataclasses.replace(setup, remark=str(error))
@@ -58,7 +61,7 @@ def _confirmed(plan: Plan, rerun: Rerun) -> Plan:
             arrays[role] = round_to(rng.standard_normal(shape), as_format(x.dtype))
         seen.append((arrays, rerun.compute(arrays, [(*range(size),) for size in sizes])))
     for place in (plan.bias, *(("rounded",) if is_scaled(setup) else get_args(BiasPlace))):
-        found = model(setup, plan=labelled(plan, bias=place))
+        found = model(setup, plan=dataclasses.replace(plan, bias=place))
         if not any(differing(found.compute(setup, arrays), d).any() for arrays, d in seen):
             return found.plan
     raise Undetermined("with its c, alpha and beta, it does not follow the plan of the bare product")

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from samebits.errors import BadFile, BadValue
+from samebits.paths import check_output
 from samebits.recordings import session
-from samebits.recordings.container import check_destination
+from samebits.recordings.container import SUFFIX
 from samebits.recordings.session import Filters
 
 _until_exit = contextlib.ExitStack()
@@ -20,13 +21,13 @@ _until_exit = contextlib.ExitStack()
 
 def record_program(command: Sequence[str], path: Path, filters: Filters, output: int | None = None) -> int:
     """Gives the program's exit status. `output` is a descriptor for what it prints."""
-    check_destination(path)
+    check_output(path, [SUFFIX])
     calls = filters.calls
     request = [
         str(path.absolute()),
         filters.modules,
         None if calls is None else (calls.start, calls.stop),
-        filters.sample,
+        filters.lines,
     ]
     folders = filter(None, (str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")))
     environment = os.environ | {"SAMEBITS_RECORD": json.dumps(request), "PYTHONPATH": os.pathsep.join(folders)}
@@ -55,9 +56,9 @@ def _identity(path: Path) -> tuple[int, int] | None:
 def join(request: str) -> None:
     """Called in the program when it has loaded samebits or PyTorch."""
     if not (current := session.current):
-        path, modules, calls, sample = json.loads(request)
+        path, modules, calls, lines = json.loads(request)
         current = _until_exit.enter_context(
-            session.opened(Path(path), Filters.of(modules, calls and range(*calls), sample))
+            session.opened(Path(path), Filters.of(modules, calls and range(*calls), lines))
         )
         sys.excepthook = _Hook(sys.excepthook)
     if "torch" in sys.modules and not current.observer:

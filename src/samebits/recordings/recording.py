@@ -9,13 +9,14 @@ from collections.abc import Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from samebits.campaigns import in_order
+from samebits.documents import parse
 from samebits.engines.choose import thread_count
-from samebits.errors import BadFile, BadValue, SamebitsError
+from samebits.errors import BadFile, BadValue
 from samebits.formats.arrays import MAX_DIMENSIONS, Array
 from samebits.formats.format import as_format
 from samebits.gemm.comparing import sha256
-from samebits.plans.tables import parse
-from samebits.recordings.container import Reader, Writer, as_path
+from samebits.paths import as_path, naming
+from samebits.recordings.container import Reader, Writer
 from samebits.recordings.entries import FLOATS, Entry, Head, Launch, Product, Role, Setup, Stored, dtype_named
 from samebits.recordings.numbers import AXES, Arrays
 from samebits.recordings.schema import loaded
@@ -29,7 +30,7 @@ def store(writer: Writer, x: Array) -> Stored:
 
 class Recording(contextlib.AbstractContextManager["Recording"]):
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = as_path(path)
+        self.path = as_path(path, "a recording")
         self.altered: set[str] = set()
         self._intact: set[str] = set()
         self._kinds: list[str] = []  # of each entry that has been read
@@ -44,12 +45,8 @@ class Recording(contextlib.AbstractContextManager["Recording"]):
     def __exit__(self, *_: object) -> None:
         self.file.__exit__()
 
-    @contextlib.contextmanager
-    def _line(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except SamebitsError as error:
-            raise BadFile(f"{self.path}: line {number + 1} of its index is wrong: {error}") from None
+    def _line(self, number: int) -> contextlib.AbstractContextManager[None]:
+        return naming(f"{self.path}: line {number + 1} of its index is wrong")
 
     def entries(self, kind: str | None = None) -> Iterator[Entry]:
         """All, or those of one kind. The others are checked too, but only the first time."""

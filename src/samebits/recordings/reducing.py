@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from samebits.checks import check_range, plain
 from samebits.compiled import in_default_fp_state
+from samebits.devices import shrinker
 from samebits.devices.device import Dots, Formats
 from samebits.errors import BadType, BadValue
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import Array, differing
 from samebits.formats.format import FP32, as_format
-from samebits.plans.plan import Plan, plain
+from samebits.plans.plan import Plan
 from samebits.recordings import divergent
-from samebits.recordings import shrink as shrinker
 from samebits.recordings.divergent import Choice, Found
 from samebits.recordings.entries import Shape
-from samebits.recordings.numbers import Arrays, differing
+from samebits.recordings.numbers import Arrays
 from samebits.recordings.shrunk import Shrunk
 from samebits.recordings.sides import Side, dot_of, filled
 from samebits.units import catalog
-from samebits.units.arithmetic import check_range
 from samebits.units.catalog import Gpu
 
 _FEW_TERMS, _FIRST_ROUNDS, _BATCHES = 4, 16, 32

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits import campaigns
+from samebits.checks import check_range, plain
 from samebits.engines.choose import thread_count
-from samebits.errors import BadValue, listed
+from samebits.errors import BadValue
 from samebits.formats.arrays import Array
-from samebits.plans.plan import plain
 from samebits.recordings import blocks
 from samebits.recordings.device import Rerun
 from samebits.recordings.entries import Entry, Product, Setup
@@ -26,8 +26,8 @@ from samebits.recordings.relaunch import relaunched
 from samebits.recordings.replayed import Mismatch, Replay
 from samebits.recordings.spots import Spots
 from samebits.units import catalog
-from samebits.units.arithmetic import check_range
 from samebits.units.catalog import Gpu
+from samebits.wording import listed
 
 
 def replay(
@@ -35,7 +35,7 @@ def replay(
     *,
     gpu: Gpu | None = None,
     device: str | None = None,
-    sample: int | None = None,
+    samples: int | None = None,
     seed: int | None = None,
     executor: Executor | None = None,
     run_code: bool = False,
@@ -49,21 +49,21 @@ def replay(
         path: A recording.
         gpu: Emulate this GPU instead, as for `matmul`. On another architecture, the plans are `plan_for`'s.
         device: Run them with PyTorch on this device instead, such as `cuda`.
-        sample: Check only so many outputs, shared evenly among the calls.
+        samples: Check only so many outputs, shared evenly among the calls.
         seed: Chooses those. By default it is drawn at random, and reported.
         executor: Where the emulator runs. By default, on a thread for each CPU.
         run_code: Run the kernels that `samebits.launch` recorded. They can do whatever code on your GPU can.
         pages: Also find which pages of input each of those kernels' results depend on.
     """
-    sample, seed = plain(sample), plain(seed)
-    _check_arguments(gpu, device, sample, seed, executor, run_code, pages)
+    samples, seed = plain(samples), plain(seed)
+    _check_arguments(gpu, device, samples, seed, executor, run_code, pages)
     local = ThreadPoolExecutor(threads := thread_count(None))
     with Recording(path) as recording, local, campaigns.chosen(executor, local) as pool:
         setups = recording.head.setups
         ways = [_way(setup, gpu, device) for setup in setups]
         launches = sum(1 for _ in recording.entries("launch"))
         work = _Work(recording, ways)
-        spots = Spots(work.sizes, sample, seed) if sample and work.sizes else None
+        spots = Spots(work.sizes, samples, seed) if samples and work.sizes else None
         if not work.sizes and not (launches and run_code):
             reason = "its kernels are code, which runs only with run_code=True" if launches else "it holds no product"
             raise BadValue(f"nothing in {recording.path} can be replayed: {next(iter(work.skipped), reason)}")
@@ -94,13 +94,13 @@ def replay(
 
 
 def _check_arguments(
-    gpu: object, device: object, sample: object, seed: object, executor: object, run_code: bool, pages: bool
+    gpu: object, device: object, samples: object, seed: object, executor: object, run_code: bool, pages: bool
 ) -> None:
-    for name, value, least in (("sample", sample, 1), ("seed", seed, 0)):
+    for name, value, least in (("samples", samples, 1), ("seed", seed, 0)):
         if value is not None:
             check_range(name, value, least, 1 << 256)
-    if seed is not None and sample is None:
-        raise BadValue("a seed chooses the outputs of a spot check, so it needs a sample too")
+    if seed is not None and samples is None:
+        raise BadValue("a seed chooses the outputs of a spot check, so it needs samples too")
     if device is not None and (gpu is not None or executor is not None):
         raise BadValue("a live device takes the place of the emulator, so it goes with no other GPU and no cluster")
     if pages and not run_code:

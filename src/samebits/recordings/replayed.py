@@ -4,13 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from samebits.errors import amount
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan
 from samebits.plans.tables import as_table
 from samebits.recordings.gaps import Gap
 from samebits.recordings.relaunch import Relaunch
 from samebits.recordings.spots import SpotCheck
+from samebits.wording import amount
 
 _SHOWN = 8
 

@@ -7,12 +7,12 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from samebits.checks import check_choice, check_range
 from samebits.errors import BadValue
 from samebits.plans import tables
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan, plan_from
 from samebits.units import storage
-from samebits.units.arithmetic import check_choice, check_range
 from samebits.units.unit import Unit
 
 _OWN_FORMS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {

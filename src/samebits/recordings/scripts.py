@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from samebits.errors import printable
 from samebits.formats.arrays import Array
 from samebits.recordings.device import arguments, assignments, extent, settings_now
 from samebits.recordings.entries import Layout
@@ -13,6 +12,7 @@ from samebits.recordings.numbers import AXES, Arrays, Model, keywords
 from samebits.recordings.sides import Side
 from samebits.units.storage import as_toml
 from samebits.units.unit import Unit
+from samebits.wording import printable
 
 _START = '''
 

@@ -16,14 +16,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from samebits.errors import BadFile, BadType, BadValue, listed
+from samebits.checks import check_range, plain
+from samebits.errors import BadFile, BadType, BadValue
+from samebits.paths import as_path
 from samebits.plans.call import Call
-from samebits.plans.plan import plain
-from samebits.recordings.container import Full, Writer, as_path
+from samebits.recordings.container import Full, Writer
 from samebits.recordings.entries import Entry, Head, Key, Setup, Shape
 from samebits.recordings.schema import dumped
 from samebits.runtime import cuda
-from samebits.units.arithmetic import check_range
+from samebits.wording import listed
 
 _LIBRARIES = ("samebits", "numpy", "torch", "triton", "transformers", "nvidia-cublas", "nvidia-cublas-cu12")
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "NVIDIA_TF32_OVERRIDE", "MKL_CBWR")
@@ -37,20 +38,26 @@ class Filters:
 
     modules: tuple[str, ...] = ()
     calls: range | None = None
-    sample: int | None = None
+    lines: int | None = None
 
     @staticmethod
-    def of(modules: Any, calls: Any, sample: Any) -> "Filters":
-        patterns = () if modules is None else (*modules,) if isinstance(modules, list | tuple) else (modules,)
+    def of(modules: Any, calls: Any, lines: Any) -> "Filters":
+        patterns = (
+            ()
+            if modules is None
+            else (*modules,)
+            if isinstance(modules, Iterable) and not isinstance(modules, str)
+            else (modules,)
+        )
         if not all(isinstance(each, str) for each in patterns):
             raise BadType("modules must be names or patterns, such as 'transformer.h.0' or '*.mlp'")
         if calls is not None and not isinstance(calls, range):
             raise BadType(f"calls must be a range, such as range(10, 20), not {type(calls).__name__}")
         if calls is not None and (not calls or calls.step != 1 or calls.start < 0):
             raise BadValue(f"calls count from 0 in steps of 1, so {calls} keeps nothing or skips some")
-        if sample is not None:
-            check_range("sample", plain(sample), 1, 1 << 20)
-        return Filters(patterns, calls, plain(sample))
+        if lines is not None:
+            check_range("lines", plain(lines), 1, 1 << 20)
+        return Filters(patterns, calls, plain(lines))
 
     def keeps(self, module: str) -> bool:
         return not self.modules or any(fnmatch.fnmatchcase(module, p + end) for p in self.modules for end in ("", ".*"))
@@ -59,7 +66,7 @@ class Filters:
         parts = [f"the modules {listed(self.modules, 'and')}"] * bool(self.modules)
         if calls := self.calls:
             parts.append(f"calls {calls.start} " + ("and later" if calls.stop == sys.maxsize else f"to {calls[-1]}"))
-        return "; ".join(parts + [f"{self.sample} rows and columns of each product"] * bool(self.sample))
+        return "; ".join(parts + [f"{self.lines} rows and columns of each product"] * bool(self.lines))
 
 
 class Session:
@@ -122,7 +129,7 @@ class Session:
 
     def lines(self, call: Call) -> tuple[Shape, ...]:
         """Half are the first ones, which runs at other batch sizes share, and half are spread up to the last."""
-        count, sizes = self.filters.sample, (call.batch, call.m, call.n)
+        count, sizes = self.filters.lines, (call.batch, call.m, call.n)
         if not count or max(sizes) <= count:
             return ()
         first, spread = count - count // 2, count // 2
@@ -201,7 +208,7 @@ def record(
     *,
     modules: str | Iterable[str] | None = None,
     calls: range | None = None,
-    sample: int | None = None,
+    lines: int | None = None,
 ) -> Iterator[None]:
     """While this is open, PyTorch's matrix products are recorded whole, and its other operators by hash. So are
     kernels that `samebits.launch` starts. The program's results do not change.
@@ -211,9 +218,9 @@ def record(
             is only the first part of a run.
         modules: Keep only these and what is inside them: names as in `named_modules`, or patterns such as `*.mlp`.
         calls: Keep only these products, counted from 0, and the operators that follow each.
-        sample: Keep only so many rows and columns of each product, and matrices of each batch.
+        lines: Keep only so many rows and columns of each product, and matrices of each batch.
     """
-    with opened(as_path(path), Filters.of(modules, calls, sample)) as session:
+    with opened(as_path(path, "a recording"), Filters.of(modules, calls, lines)) as session:
         try:
             with watching_torch(session) if importlib.util.find_spec("torch") else contextlib.nullcontext():
                 yield

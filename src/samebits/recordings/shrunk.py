@@ -4,41 +4,35 @@ import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from samebits.atomic import replacing
 from samebits.compiled import in_default_fp_state
-from samebits.errors import BadFile, amount
-from samebits.files.matrices import check_folder
+from samebits.devices.shrinker import terms_of
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, TF32
 from samebits.gemm.comparing import sha256
 from samebits.gemm.tracing import sparse_trace
+from samebits.paths import as_path, check_output, naming
 from samebits.plans.scheduling import chains
 from samebits.plans.tables import as_table
 from samebits.recordings import scripts
-from samebits.recordings.container import Writer, as_path
+from samebits.recordings.container import SUFFIX, Writer
 from samebits.recordings.entries import Digest, Entry, Head, Product, Setup
 from samebits.recordings.gaps import shown
 from samebits.recordings.numbers import Arrays, keywords
 from samebits.recordings.recording import store
 from samebits.recordings.schema import dumped
 from samebits.recordings.session import provenance
-from samebits.recordings.shrink import terms_of
 from samebits.recordings.sides import Side, dot_of
 from samebits.units.unit import Unit
+from samebits.wording import amount
 
+SUFFIXES = (".py", SUFFIX)
 _SHOWN = 16
-
-
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".py", ".safetensors"):
-        raise BadFile(f"cannot write {path}: its name must end in .py or .safetensors")
-    check_folder(path)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -97,7 +91,7 @@ class Shrunk:
         lines += [f"  and {len(values) - _SHOWN:,} more"] * (len(values) > _SHOWN)
         lines += [f"{shown(np.array(x))} from {side}" for side, x in zip(self.sides, self.results, strict=True)]
         lines.append(f"Shrunk from {self.origin}.")
-        rebuilt = "Too few of its terms could go, so two were rescaled, and one of those cancelled by its negative."
+        rebuilt = "That output needs many terms, so this case is two of them, rescaled, and the negative of one."
         return "\n".join(lines + [rebuilt] * self.rebuilt)
 
     __repr__ = __str__
@@ -125,16 +119,14 @@ class Shrunk:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As the script, to a .py file; or as a recording with a product for each side, to a .safetensors file."""
-        check_destination(path := as_path(path))
+        check_output(path := as_path(path, "the file"), SUFFIXES)
         if path.suffix.lower() == ".py":
             with replacing(path) as stream:
                 stream.write(self.script().encode())
             return
         with Writer(path) as writer:
-            try:
+            with naming(f"cannot write {path}"):
                 setups = [self._record(writer, number) for number in range(len(self._sides))]
-            except OSError as error:
-                raise BadFile(f"cannot write {path}: {error.strerror or error}") from None
             writer.finish(dumped(Head(provenance(x.device for x in setups if not x.emulated), (*setups,), {})))
 
     def _record(self, writer: Writer, number: int) -> Setup:

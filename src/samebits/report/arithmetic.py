@@ -7,7 +7,6 @@ from xml.etree.ElementTree import Element
 
 from samebits.bench.summaries import Table
 from samebits.devices import forms
-from samebits.errors import amount, listed
 from samebits.report import charts
 from samebits.report.charts import Axis, Series
 from samebits.report.inputs import Diff, Errors, Multiword, Probed, ProbedForm, Probing
@@ -15,11 +14,12 @@ from samebits.report.markup import folded, table, tag
 from samebits.units import describe
 from samebits.units.layout import AXES
 from samebits.units.unit import Unit
+from samebits.wording import amount, listed
 
 
 def units(result: Probing) -> Iterator[Element]:
     """Forms that compute alike share a card."""
-    found = [x for x in result.forms if x.probe] or [ProbedForm(x.form, x) for x in result.probes]
+    found = [x for x in result.forms if x.probe]
     alike, others = defaultdict[tuple[str, ...], list[ProbedForm]](list), list[Probed]()
     for each in found:
         assert each.probe
@@ -113,8 +113,8 @@ def differences(result: Diff) -> Iterator[Element]:
 
 
 def multiword(result: Multiword) -> Iterator[Element]:
-    ordered, figures = sorted(result.points, key=lambda x: (x.input, x.gpu, x.words, x.n)), []
-    for (format, gpu), own in itertools.groupby(ordered, lambda x: (x.input, x.gpu)):
+    ordered, figures = sorted(result.points, key=lambda x: (x.dtype, x.gpu, x.words, x.n)), []
+    for (format, gpu), own in itertools.groupby(ordered, lambda x: (x.dtype, x.gpu)):
         curves = itertools.groupby(own, lambda x: x.words)
         series = [
             Series(amount(words, "word"), [(x.n, x.error or 0) for x in points], "line") for words, points in curves
@@ -128,7 +128,7 @@ def multiword(result: Multiword) -> Iterator[Element]:
 
 
 def errors(result: Errors) -> Iterator[Element]:
-    yield tag("h3", f"{result.unit.name}, into {result.out} ", tag("mark", result.unit.evidence))
+    yield tag("h3", f"{result.unit.name}, into {result.out_dtype} ", tag("mark", result.unit.evidence))
     figures = ((name, part.max_error, part.relative_error) for name, part in result.errors.items())
     rows = [(name, *("undefined" if x is None else f"{x:.2e}" for x in numbers)) for name, *numbers in figures]
     yield table(Table(("source", "max error", "relative error"), rows))

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from samebits.bench.results import Benchmark, reading
-from samebits.errors import BadValue, listed
+from samebits.bench.results import MAX_BYTES, Benchmark
+from samebits.documents import RESULT_VERSION, body, reading
+from samebits.errors import BadValue
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan
-from samebits.plans.tables import check_version
 from samebits.recordings.schema import loaded
 from samebits.units.storage import read_units
 from samebits.units.unit import Unit
+from samebits.wording import listed
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,6 @@ class Probing:
     architecture: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     forms: tuple[ProbedForm, ...] = ()
-    probes: tuple[Probed, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Diff:
 
 @dataclass(frozen=True)
 class WordPoint:
-    input: str
+    dtype: str
     words: int
     gpu: str
     n: int
@@ -118,7 +118,7 @@ class ErrorPart:
 @dataclass(frozen=True)
 class Errors:
     unit: Unit
-    out: str
+    out_dtype: str
     errors: dict[str, ErrorPart]
 
 
@@ -135,8 +135,8 @@ _KINDS: dict[str, Any] = {
 
 def read(path: str | os.PathLike[str]) -> Result:
     if Path(path).suffix.lower() == ".toml":
-        return Probing(probes=tuple(Probed(unit.evidence, "", unit.name, unit) for unit in read_units(path)))
-    with reading(path) as document:
+        return Probing(forms=tuple(ProbedForm(x.name, Probed(x.evidence, "", x.name, x)) for x in read_units(path)))
+    with reading(path, "a result", MAX_BYTES) as document:
         if (
             not isinstance(kind := document.get("kind") if isinstance(document, dict) else None, str)
             or kind not in _KINDS
@@ -145,4 +145,4 @@ def read(path: str | os.PathLike[str]) -> Result:
             raise BadValue(f"a report reads unit files, and the JSON of {commands}; this is none of those")
         if kind == "benchmark":
             return Benchmark.of(document)
-        return loaded(_KINDS[kind], check_version(document), f"a {kind} result", lenient=True)  # type: ignore[no-any-return]
+        return loaded(_KINDS[kind], body(document, RESULT_VERSION), f"a {kind} result", lenient=True)  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from xml.etree.ElementTree import Element
 
 from samebits.bench.summaries import Table
-from samebits.errors import printable
+from samebits.wording import printable
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 _NUMBER = re.compile(r"[-\d.,e+%\[\] ]*")

@@ -66,7 +66,9 @@ def _facts(result: Result) -> dict[str, object]:
                 {"clock": f"{min(clocks):.0f} to {max(clocks):.0f} MHz"} if clocks else {}
             )
         case Probing():
-            device = result.device or ", ".join(list(dict.fromkeys(x.device for x in result.probes))[:3])
+            device = result.device or ", ".join(
+                list(dict.fromkeys(x.probe.device for x in result.forms if x.probe))[:3]
+            )
             return {"device": device, "architecture": result.architecture, **result.versions}
         case Multiword():
             return {"rounding": result.rounding, "seed": result.seed}

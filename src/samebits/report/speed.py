@@ -15,6 +15,7 @@ from samebits.models.throughput import FAMILIES
 from samebits.report import charts
 from samebits.report.charts import Axis, Series
 from samebits.report.markup import folded, parts, tag
+from samebits.wording import amount
 
 _RATE = "TFLOP/s"
 
@@ -104,9 +105,7 @@ def orders(result: Benchmark) -> Iterator[Element]:
 
 def banks(result: Benchmark) -> Iterator[Element]:
     for row in result.banks:
-        found = (
-            f"{row.banks} banks, {len(row.phases)} phase{'s' * (len(row.phases) != 1)}" if row.banks else "undetermined"
-        )
+        found = f"{row.banks} banks, {amount(len(row.phases), 'phase')}" if row.banks else "undetermined"
         profiler = f"; the profiler {row.confirmation}" * bool(row.counted)
         yield tag("p", tag("code", row.access), f" on {summaries.heading(result)}: {found}{profiler}")
         yield charts.phases([bank_model.lanes(each) for each in row.phases[:64]])

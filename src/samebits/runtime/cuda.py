@@ -1,6 +1,7 @@
 """A CUDA device through the driver API: modules, memory and launches."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -57,7 +58,21 @@ class Device:
         self.driver = "{}.{}".format(*divmod(call("cuDriverGetVersion") // 10, 100))
         self.context = call("cuDevicePrimaryCtxRetain", handle)
         self.codes: dict[str, bytes] = {}
-        self.modules: dict[bytes, Any] = {}
+        self._modules: dict[bytes, Any] = {}
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def function(self, code: bytes, name: str) -> Any:
+        """A kernel of a cubin or of PTX, which is loaded once. The context must be current."""
+        if code not in self._modules:
+            self._modules[code] = call("cuModuleLoadData", code + b"\0")
+        return call("cuModuleGetFunction", self._modules[code], name.encode(errors="replace"))
 
     def reading(self, name: str, *arguments: int) -> float | None:
         """What nvmlDeviceGet`name` says, if NVML is installed and knows."""
@@ -78,6 +93,40 @@ device = functools.cache(Device)
 def _meter(nvml: Any, bus: str) -> Any:
     nvml.nvmlInit()
     return nvml.nvmlDeviceGetHandleByPciBusId(bus)
+
+
+class Arguments:
+    """Each parameter's bytes, as the driver takes them."""
+
+    def __init__(self, values: Sequence[bytes]) -> None:
+        self._kept = [ctypes.create_string_buffer(each, len(each)) for each in values]
+        self._pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, self._kept))
+        self.address = ctypes.addressof(self._pointers)
+
+
+def allow_shared(function: Any, shared: int) -> None:
+    limit = nvrtc.bindings("driver").CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    call("cuFuncSetAttribute", function, limit, shared)
+
+
+def configuration(grid: Sequence[int], block: Sequence[int], shared: int, stream: int, early: bool = False) -> Any:
+    """An `early` kernel may start before the one ahead of it has ended, and must itself wait by griddepcontrol."""
+    driver = nvrtc.bindings("driver")
+    made = driver.CUlaunchConfig()
+    made.gridDimX, made.gridDimY, made.gridDimZ = (*grid, 1, 1)[:3]
+    made.blockDimX, made.blockDimY, made.blockDimZ = (*block, 1, 1)[:3]
+    made.sharedMemBytes, made.hStream = shared, driver.CUstream(stream)
+    if early:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        made.attrs, made.numAttrs = [attribute], 1
+    return made
+
+
+def start(function: Any, configured: Any, arguments: Arguments) -> None:
+    """Every launch goes through here."""
+    call("cuLaunchKernelEx", configured, function, arguments.address, 0)
 
 
 class Queue:
@@ -117,12 +166,8 @@ class Queue:
 
     def start(self, code: bytes, kernel: str, blocks: int, threads: int, argument: Sequence[int]) -> None:
         """Runs a kernel whose one parameter is a struct of 64-bit integers."""
-        if code not in (modules := self._device.modules):
-            modules[code] = call("cuModuleLoadData", code)
-        function = call("cuModuleGetFunction", modules[code], kernel.encode())
-        struct = np.array(argument, np.int64)
-        pointers = np.array([struct.ctypes.data], np.uint64)
-        call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self._stream, pointers.ctypes.data, 0)
+        arguments = Arguments([np.array(argument, np.int64).tobytes()])
+        start(self._device.function(code, kernel), configuration([blocks], [threads], 0, self._stream), arguments)
 
     def run(
         self, image: bytes, kernel: str, grid: Sequence[int], block: Sequence[int], shared: int, values: Sequence[bytes]
@@ -130,9 +175,7 @@ class Queue:
         """Runs any kernel and waits for it. The parameters' bytes are first held against its signature."""
         driver = nvrtc.bindings("driver")
         try:
-            if image not in (modules := self._device.modules):
-                modules[image] = call("cuModuleLoadData", image + b"\0")
-            function = call("cuModuleGetFunction", modules[image], kernel.encode(errors="replace"))
+            function = self._device.function(image, kernel)
         except RuntimeError as error:
             missing = f'the code has no kernel {kernel[:60]!r}; is it extern "C"?'
             raise BadValue(missing if "NOT_FOUND" in str(error) else f"the GPU cannot load the code: {error}") from None
@@ -141,12 +184,9 @@ class Queue:
             sizes.append(int(found[2]))
         if sizes != (given := list(map(len, values))):
             raise BadValue(f"{kernel} takes arguments of {sizes} bytes, and these have {given}")
-        kept = [np.frombuffer(each, np.uint8) for each in values]
-        pointers = np.array([each.ctypes.data for each in kept] or [0], np.uint64)
         try:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, limit, shared)
-            call("cuLaunchKernel", function, *grid, *block, shared, self._stream, pointers.ctypes.data, 0)
+            allow_shared(function, shared)
+            start(function, configuration(grid, block, shared, self._stream), Arguments(values))
         except RuntimeError as error:
             raise BadValue(f"{kernel} cannot start with this grid, block and shared memory: {error}") from None
         try:
@@ -171,9 +211,7 @@ class Queue:
 def queue(torch_device: Any = None, index: int = 0) -> Iterator[Queue]:
     """On a torch device's current stream, or with None on the default stream of the GPU with this index."""
     gpu = device(torch_device.index if torch_device else index)
-    with contextlib.ExitStack() as cleanup:
-        call("cuCtxPushCurrent", gpu.context)
-        cleanup.callback(call, "cuCtxPopCurrent")
+    with gpu.current(), contextlib.ExitStack() as cleanup:
         yield Queue(gpu, torch_device, cleanup)
 
 

@@ -10,7 +10,7 @@ from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, Format, as_format
 from samebits.formats.scaling import clipped, held
-from samebits.gemm.comparing import norm
+from samebits.gemm.comparing import error_sizes, norm
 from samebits.gemm.exact import exact_product
 from samebits.gemm.products import matmul
 from samebits.gemm.shapes import result_shape
@@ -41,7 +41,7 @@ class Breakdown:
     """Output by output, the three stages' errors add up to the total. They are taken over the outputs
     that are finite at every stage; `left_out` counts the others."""
 
-    out: Format
+    out_dtype: Format
     errors: dict[str, Part]
     losses: dict[str, Losses]
     left_out: int
@@ -67,10 +67,7 @@ def break_down(a: Array, b: Array, unit: Unit, **options: Any) -> Breakdown:
     def part(before: int, after: int) -> Part:
         if finite.size and not finite.any():
             return Part(None, None)
-        errors = stages[after][finite] - stages[before][finite]
-        return Part(
-            float(np.abs(errors).max(initial=0)), norm(errors) / size if size else None if errors.any() else 0.0
-        )
+        return Part(*error_sizes(stages[after][finite] - stages[before][finite], size))
 
     errors = {
         "input rounding": part(0, 1),

@@ -13,6 +13,7 @@ from samebits.formats.arrays import Array
 from samebits.formats.format import Format, Rounding
 from samebits.gemm.multiword import in_words_of, scaling_limit
 from samebits.units.unit import Unit
+from samebits.wording import amount
 
 SIZES = tuple(int(n) for n in np.floor(np.logspace(1, 6, 20)))
 _SIDE = 10  # A is 10 x n, and B is n x 10
@@ -22,7 +23,7 @@ _DECADES = 10  # magnitudes run from 10^-10 to 10^10
 class Point(NamedTuple):
     """`error` is ‖C - AB‖ / (‖A‖ ‖B‖) in the infinity norm, and `bound` Mary and Mikaitis's for one word."""
 
-    input: str
+    dtype: str
     words: int
     gpu: str
     n: int
@@ -79,13 +80,13 @@ def as_csv(points: Sequence[Point]) -> bytes:
     writer.writerow(Point._fields)
     for p in points:
         name = f"'{p.gpu}" if p.gpu.startswith(("=", "+", "-", "@")) else p.gpu  # or a spreadsheet would run it
-        writer.writerow([p.input, p.words, name, p.n, f"{p.error:e}", f"{p.bound:e}"])
+        writer.writerow([p.dtype, p.words, name, p.n, f"{p.error:e}", f"{p.bound:e}"])
     return text.getvalue().encode()
 
 
 def as_picture(points: Sequence[Point], kind: str) -> bytes:
     """A panel for each format and word count, and a curve for each GPU."""
-    panels, gpus = list(dict.fromkeys((p.input, p.words) for p in points)), list(dict.fromkeys(p.gpu for p in points))
+    panels, gpus = list(dict.fromkeys((p.dtype, p.words) for p in points)), list(dict.fromkeys(p.gpu for p in points))
     columns = min(len({p.words for p in points}), 4)
     rows = math.ceil(len(panels) / columns)
     figure = optional("matplotlib.figure", "plot").Figure((3.8 * columns + 1.6, 3.2 * rows), layout="constrained")
@@ -95,10 +96,10 @@ def as_picture(points: Sequence[Point], kind: str) -> bytes:
     curves = {}
     for ax, (name, words) in zip(axes, panels, strict=False):
         for i, gpu in enumerate(gpus):
-            if curve := [(p.n, p.error or math.nan) for p in points if (p.input, p.words, p.gpu) == (name, words, gpu)]:
+            if curve := [(p.n, p.error or math.nan) for p in points if (p.dtype, p.words, p.gpu) == (name, words, gpu)]:
                 style = {"color": f"C{i}", "marker": "os^vD<>p"[i % 8], "markersize": 4, "fillstyle": "none"}
                 (curves[gpu],) = ax.loglog(*zip(*curve, strict=True), linewidth=1, **style)
-        ax.set(title=f"{name}, {words} word{'s' * (words > 1)}", xlabel="n")
+        ax.set(title=f"{name}, {amount(words, 'word')}", xlabel="n")
         ax.grid(alpha=0.3)
     figure.supylabel("normwise error", fontsize="medium")
     figure.legend(curves.values(), [gpu.replace("$", r"\$") for gpu in curves], loc="outside right center")

@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from samebits.checks import check_range, plain
 from samebits.compiled import in_default_fp_state
 from samebits.errors import BadType, BadValue
-from samebits.formats.arrays import Array, to_numpy
+from samebits.formats.arrays import Array, differing, to_numpy
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP32, FP64, TF32, as_format, format_of
 from samebits.gemm.bounds import outside, rounding_bound
 from samebits.gemm.case import Case, gather
 from samebits.gemm.comparing import ulps
 from samebits.gemm.products import unit_for
-from samebits.gemm.shapes import result_shape
-from samebits.plans.plan import MAX_TERMS, Plan, plain
+from samebits.gemm.shapes import result_shape, spread
+from samebits.plans.plan import MAX_TERMS, Plan
 from samebits.plans.scheduling import ordinary_cores
 from samebits.units import catalog
-from samebits.units.arithmetic import check_range
 from samebits.units.catalog import Gpu
+from samebits.wording import amount
 
+_CUTS = 'If the kernel cuts float32 to tf32, as Triton does, pass plan=sb.Plan(conversion="toward_zero"). Otherwise '
 _WHOLE_WORK = 1 << 32  # multiply-adds that take a fraction of a second
 
 
@@ -42,18 +44,15 @@ def _mismatch(x: Array, y: Array, places: list[Array] | None = None) -> str | No
         return f"the shape is {x.shape}, not {y.shape}"
     if x.itemsize > 8 or x.dtype == object:
         raise BadType(f"{x.dtype.name} has no fixed bits to compare")
-    differing = x.view(f"u{x.itemsize}") != y.view(f"u{x.itemsize}")
-    if not differing.any():
+    if not (wrong := differing(x, y)).any():
         return None
-    at = np.unravel_index(differing.argmax(), x.shape)
+    at = np.unravel_index(wrong.argmax(), x.shape)
     index = [int(places[axis][i] if places else i) for axis, i in enumerate(at)]
-    p, q, size = x[differing], y[differing], ""
+    p, q, size = x[wrong], y[wrong], ""
     if format := format_of(x.dtype):
         numbers = (p == p) & (q == q)
         most, nans = int(ulps(p[numbers], q[numbers], format).max(initial=0)), np.count_nonzero(~numbers)
-        size = (
-            f", by at most {most:,} ulp{'s' * (most != 1)}" if most else ", in the sign of zero" * bool(numbers.any())
-        )
+        size = f", by at most {amount(most, 'ulp')}" if most else ", in the sign of zero" * bool(numbers.any())
         size += f", and {nans:,} of them with a NaN" * bool(nans)
     got, wanted = (f"{each[0].item()!r} (0x{each[:1].view(f'u{x.itemsize}')[0]:0{2 * x.itemsize}x})" for each in (p, q))
     count = f"{len(p):,} of {x.size:,} {'sampled ' * bool(places)}values differ"
@@ -91,7 +90,8 @@ def assert_matmul(
         shape = tuple(map(len, places))
     expected = case.computed(gpu, plan, dtype)
     if found := _mismatch(case.observed.reshape(shape), expected.reshape(shape), places):
-        raise AssertionError(f"{found}. sb.explain may say why.")
+        rounded = plan is None and dtype is not None and as_format(dtype) == TF32
+        raise AssertionError(f"{found}. {_CUTS * rounded}sb.explain may say why.")
 
 
 def _sampled(case: Case, samples: int, rng: np.random.Generator) -> tuple[Case, list[Array]]:
@@ -100,9 +100,7 @@ def _sampled(case: Case, samples: int, rng: np.random.Generator) -> tuple[Case, 
     places = [np.arange(0)] * len(shape)
     for done, axis in enumerate(np.argsort(shape, kind="stable")):
         count = min(shape[axis], max(2, round(left ** (1 / (len(shape) - done)))))
-        edges = np.arange(count + 1) * shape[axis] // count
-        places[axis] = rng.integers(edges[:-1], edges[1:])
-        places[axis][[0, -1]] = 0, shape[axis] - 1
+        places[axis] = spread(shape[axis], count, rng)
         left /= count
     return case.item(np.ix_(*places[:-2])).block(*places[-2:]), places
 

@@ -1,16 +1,17 @@
 """Operands that are hard for a matrix unit."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
+from samebits.checks import check_choice, check_range, plain
 from samebits.compiled import in_default_fp_state
-from samebits.formats.arrays import Array
+from samebits.formats.arrays import Array, like
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP32, Format, as_format
-from samebits.plans.plan import MAX_TERMS, plain
-from samebits.units.arithmetic import check_choice, check_range
+from samebits.plans.plan import MAX_TERMS
 from samebits.units.unit import Unit
 
 Shape: TypeAlias = tuple[int, ...]
@@ -40,7 +41,7 @@ def hard_inputs(
     kind: str = "wide range",
     seed: int | Generator = 0,
     batch: int | Shape = (),
-) -> tuple[Array, Array, Array]:
+) -> tuple[Any, Any, Any]:
     """a, b and c for an (m, k) by (k, n) product, on which different arithmetic gives different bits.
 
     Args:
@@ -48,6 +49,7 @@ def hard_inputs(
         n: Columns of b and c.
         k: The length of each sum.
         dtype: The format of a and b, with c in float32; or a Unit, whose formats they then have.
+            A torch dtype gives tensors.
         kind: One of `KINDS`. With `cancelling`, c is the negative of the product.
         seed: A number, or a NumPy generator.
         batch: Leading dimensions of all three.
@@ -59,7 +61,9 @@ def hard_inputs(
     for name, size in (("m", m), ("n", n), ("k", k), *(("batch", each) for each in batch)):
         check_range(name, plain(size), 0, MAX_TERMS)
     formats = (dtype.a, dtype.b, dtype.accumulator) if isinstance(dtype, Unit) else (*[as_format(dtype)] * 2, FP32)
-    return hard_operands(kind, np.random.default_rng(seed), formats, batch, m, n, k)
+    a, b, c = hard_operands(kind, np.random.default_rng(seed), formats, batch, m, n, k)
+    model = sys.modules["torch"].empty(0, device="cpu") if type(dtype).__module__ == "torch" else None
+    return like(a, model), like(b, model), like(c, model)
 
 
 @in_default_fp_state

@@ -8,7 +8,7 @@ from samebits.models.throughput import Load, memory_bytes, operand_bytes, predic
 from samebits.tile import placement
 from samebits.tile.extents import extents
 from samebits.tile.program import Op, Program, evaluate, leaves, operand_shape, sizes
-from samebits.tile.schedule import Schedule
+from samebits.tile.schedule import Schedule, length_of
 from samebits.tile.targets.target import Target
 
 # What a plain GEMM does not show. These fit other timings on an H100.
@@ -65,12 +65,12 @@ class Estimate:
 
     @staticmethod
     def _size(op: Op, schedule: Schedule) -> int:
-        return schedule.length(op.shape[0]) * schedule.length(op.shape[1]) * _word(op)
+        return length_of(op.shape[0], schedule) * length_of(op.shape[1], schedule) * _word(op)
 
     def _product(self, op: Op, schedule: Schedule) -> tuple[float, float]:
         """Its products, as if what it must wait for were more of them, and the bytes of its operands."""
-        rows, columns, instruction = schedule.rows, schedule.length(op.shape[1]), self._target.instruction
-        line = self._steps[op.loop] * schedule.length(operand_shape(op, 0)[1]) * _word(op.inputs[0])
+        rows, columns, instruction = schedule.rows, length_of(op.shape[1], schedule), self._target.instruction
+        line = self._steps[op.loop] * length_of(operand_shape(op, 0)[1], schedule) * _word(op.inputs[0])
         slowed = 1.0
         if instruction == "wgmma" and op in self._promoted:  # while one group adds, only the others multiply
             slowed = max(1, (_RESTART + 3 * columns) / (columns * schedule.warps / 2))

@@ -21,7 +21,7 @@ from samebits.tile.extents import extents
 from samebits.tile.program import Op, Program, Range, Window, evaluate, operand_shape, sizes
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
-from samebits.units.unit import Unit
+from samebits.units.unit import Unit, instruction_named
 
 _ROWS, _COLUMNS = 256, 512  # no result depends on these
 
@@ -54,7 +54,7 @@ def interpret(
     program: Program, arrays: Sequence[Array], gpu: Gpu, instruction: str | None, parts: Iterable[Part] | None = None
 ) -> None:
     """Fills the outputs, or only those of some parts of the grid."""
-    instruction = catalog.instruction_named(instruction) if instruction else instruction_for(gpu)
+    instruction = instruction_named(instruction) if instruction else instruction_for(gpu)
     units = {
         op: unit_for(gpu, instruction, _format(op.inputs[0]), _format(op.inputs[1]), operand_shape(op, 0)[1])
         for op in program.of_kind("mma")

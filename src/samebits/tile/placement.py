@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from samebits.formats.format import BF16, FP16, Format
 from samebits.tile.maths import OPERATIONS
 from samebits.tile.program import Op, Program
-from samebits.tile.schedule import Schedule
+from samebits.tile.schedule import Schedule, length_of
 
 FREE = ("constant", "index", "arange")
 _ELEMENTWISE = (*OPERATIONS, *FREE, "cast", "load")
@@ -118,8 +118,8 @@ def along_k(program: Program, mma: Op, which: int) -> bool:
 def panels(program: Program, stage: Op, schedule: Schedule) -> Panels:
     axis = contiguous_axis(program, stage)
     assert isinstance(stage.element, Format)
-    length = schedule.length(stage.shape[axis]) * stage.element.word.itemsize
-    return Panels.of(schedule.length(stage.shape[1 - axis]), length, schedule)
+    length = length_of(stage.shape[axis], schedule) * stage.element.word.itemsize
+    return Panels.of(length_of(stage.shape[1 - axis], schedule), length, schedule)
 
 
 class Fetch(NamedTuple):

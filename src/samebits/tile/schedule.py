@@ -3,11 +3,10 @@
 import dataclasses
 from dataclasses import dataclass
 
+from samebits.checks import check_choice, check_range, plain, plain_numbers
 from samebits.errors import BadValue
 from samebits.models.orders import Order, as_order
-from samebits.plans.plan import plain, plain_numbers
 from samebits.tile.program import Extent
-from samebits.units.arithmetic import check_choice, check_range
 
 
 class Unfit(BadValue):
@@ -67,5 +66,6 @@ class Schedule:
         """In a cluster."""
         return self.cluster[0] * self.cluster[1]
 
-    def length(self, extent: Extent) -> int:
-        return extent if isinstance(extent, int) else self.rows if extent == "rows" else self.columns
+
+def length_of(extent: Extent, schedule: Schedule) -> int:
+    return extent if isinstance(extent, int) else schedule.rows if extent == "rows" else schedule.columns

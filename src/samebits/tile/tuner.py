@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from samebits.atomic import replacing
+from samebits.checks import check_range
+from samebits.documents import parse
 from samebits.engines.choose import thread_count
 from samebits.errors import SamebitsError
-from samebits.plans.tables import parse
 from samebits.runtime import cache, timing
 from samebits.tile.arrays import Memory
 from samebits.tile.choosing import candidates
@@ -24,11 +25,10 @@ from samebits.tile.launches.tensors import Launcher
 from samebits.tile.program import Program
 from samebits.tile.schedule import Schedule, Unfit
 from samebits.tile.targets.target import Target
-from samebits.units.arithmetic import check_range
 
 _VERSION = 1
 _MAX_BYTES = 1 << 20
-_TURN_SECONDS = 2e-3
+_TURN_SECONDS, _ROUNDS = 2e-3, 7
 tries = contextvars.ContextVar("tries", default=0)
 
 
@@ -85,7 +85,7 @@ def fastest(
     return launches[int(seconds.argmin())].schedule
 
 
-def timed(launches: Sequence[Callable[[Sequence[Any]], None]], tensors: Sequence[Any], rounds: int = 7) -> Any:
+def timed(launches: Sequence[Callable[[Sequence[Any]], None]], tensors: Sequence[Any]) -> Any:
     """Each one's seconds, on copies of the tensors that take turns. Clocks drift, so each round is first scaled to the
     others."""
     rng, size = np.random.default_rng(0), sum(len(Memory.of(x).reach()) for x in tensors)
@@ -94,7 +94,7 @@ def timed(launches: Sequence[Callable[[Sequence[Any]], None]], tensors: Sequence
     once = timing.interleaved([lambda: launches[0](sets[0])], 1, rng).item()
     turns = sets * max(1, int(_TURN_SECONDS / once / len(sets)))
     graphs = [timing.graphed(lambda launch=launch: list(map(launch, turns))) for launch in launches]  # type: ignore[misc]
-    seconds = timing.interleaved(graphs, rounds, rng)
+    seconds = timing.interleaved(graphs, _ROUNDS, rng)
     return np.median(seconds / seconds.mean(1, keepdims=True), 0) * seconds.mean() / len(turns)
 
 

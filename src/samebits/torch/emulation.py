@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FP16, FP32, FP64, TF32
+from samebits.gemm import blas
 from samebits.gemm.products import matmul
 from samebits.plans.call import Call
 from samebits.plans.library import PlanSource, adapted, assumed_plan, claimed_for, library_plan
-from samebits.plans.plan import Plan, labelled
+from samebits.plans.plan import Plan
 from samebits.plans.store import as_plans
 from samebits.torch import operators
 from samebits.torch.attention import unfused_attention
@@ -116,12 +117,8 @@ class Mode(TorchDispatchMode):
             raise Unsupported("this GPU's fp64 products are not modelled")
         plan = self.plan(call, product)
         c = product.c if call.bias else None
-        if c is not None and product.beta != 1:
-            c = c.to(torch.promote_types(c.dtype, torch.float32)) * product.beta
-        scale_a, scale_b = product.scales or (None if product.alpha == 1 else float(product.alpha), None)
-        dtype = call.dtype if call.dtype in (FP64, FP32, TF32) else None
-        how = {"dtype": dtype, "out_dtype": call.out_dtype, "scale_a": scale_a, "scale_b": scale_b}
-        d = matmul(product.a, product.b, gpu=self.gpu, plan=plan, bias=c, threads=torch.get_num_threads(), **how)
+        how = blas.arguments(call, c, product.alpha, product.beta, *(product.scales or (None, None)))
+        d = matmul(product.a, product.b, gpu=self.gpu, plan=plan, threads=torch.get_num_threads(), **how)
         self.report.products[call, plan] += 1
         self.last_plan = call, plan
         return d if product.shape is None else d.reshape(product.shape)
@@ -129,7 +126,7 @@ class Mode(TorchDispatchMode):
     def plan(self, call: Call, product: Product) -> Plan:
         usual = True
         if isinstance(self.plans, Plan):
-            plan = labelled(self.plans, evidence="assumed")
+            plan = dataclasses.replace(self.plans, evidence="assumed")
         elif self.batch_invariant:
             plan = assumed_plan(call, self.gpu)
         elif product.is_usual and (captured := self.captured(call)):
@@ -178,8 +175,8 @@ def _under_settings(plan: Plan, call: Call) -> Plan:
         elif not getattr(settings, name):
             changes = {"splits": tuple(dataclasses.replace(x, partial=FP32, running=FP32) for x in plan.splits)}
     if call.dtype == call.out_dtype == FP16 and getattr(settings, "allow_fp16_accumulation", False):
-        changes = {"splits": (), "instruction": None, "k": None, "tile": None, "accumulator": FP16}
-    changed = labelled(plan, **changes, evidence="assumed") if changes else plan
+        changes = {"splits": (), "instruction": None, "k": None, "k_tile": None, "accumulator": FP16}
+    changed = dataclasses.replace(plan, **changes, evidence="assumed") if changes else plan
     return plan if changed == plan else changed
 
 

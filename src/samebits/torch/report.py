@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from samebits.errors import listed
 from samebits.formats.format import FP64
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan
+from samebits.wording import amount, listed
 
 
 class NotEmulatedWarning(UserWarning):
@@ -40,7 +40,7 @@ class Emulation:
             evidence[plan.evidence] += count
         known = ", ".join(f"{count:,} {name}" for name, count in evidence.most_common())
         total = evidence.total()
-        lines = [f"{total:,} product{'s' * (total != 1)} emulated as {self.gpu}" + f" (plans: {known})" * bool(known)]
+        lines = [f"{amount(total, 'product')} emulated as {self.gpu}" + f" (plans: {known})" * bool(known)]
         lines += [f"not emulated: {name} x {count:,}" for name, count in self.skipped.items()]
         if self.others:
             lines.append(f"left to PyTorch: {listed(sorted(self.others), 'and')}")

@@ -3,25 +3,17 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from samebits.errors import BadValue, listed
+from samebits.checks import check_choice, check_range
+from samebits.errors import BadValue
 from samebits.formats.format import ROUNDINGS, Format, Rounding
+
+__all__ = ["AlignedSum", "ComplementSum", "Edges", "FusedSum", "GroupedSum", "RoundedTree", "Widened"]
 
 MAX_K = 1024
 
 Cut: TypeAlias = Rounding | Literal["sticky"]
 CUTS: tuple[Cut, ...] = (*ROUNDINGS, "sticky")
 """How a term is brought to a grid. `sticky` is toward zero, and half a step more if anything was lost."""
-
-
-def check_range(name: str, value: object, low: int, high: int) -> None:
-    if type(value) is not int or not low <= value <= high:
-        raise BadValue(f"{name} must be a whole number from {low} to {high}, not {value!r:.40}")
-
-
-def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        shown = str(value) if isinstance(value, Format) else repr(value)
-        raise BadValue(f"{name} must be {listed(choices)}, not {shown:.40}")
 
 
 def _check_divides(name: str, part: int, block: int) -> None:

@@ -3,20 +3,20 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from samebits.errors import BadType, BadValue, listed, suggestion
+from samebits.errors import BadType, BadValue
 from samebits.formats.format import FP32, Format, as_format
 from samebits.units.architecture import Architecture
 from samebits.units.storage import read_units
-from samebits.units.unit import Unit
+from samebits.units.unit import Unit, inputs_name, instruction_named
+from samebits.wording import listed, suggestion
 
 Gpu: TypeAlias = str | os.PathLike[str] | Unit
 
 _VENDOR_WORDS = {"nvidia": "NVIDIA", "tesla": "NVIDIA", "geforce": "NVIDIA", "amd": "AMD", "apple": "Apple"}
-_INSTRUCTION_NAMES = {"mma.sync": "mma", "wgmma.mma_async": "wgmma", "tcgen05.mma": "tcgen05"}
 
 
 class NoSuchInputs(BadValue):
@@ -94,14 +94,6 @@ def choose(
     return max((u for u in units if u.instruction == units[0].instruction), key=lambda u: u.k)
 
 
-def instruction_named(name: object) -> str:
-    return _INSTRUCTION_NAMES.get(str(name).lower(), str(name).lower())
-
-
-def inputs_name(a: Format, b: Format) -> str:
-    return a.name if a.name == b.name else f"{a} x {b}"
-
-
 @functools.cache
 def architectures() -> tuple[Architecture, ...]:
     """Every shipped architecture, oldest first."""
@@ -113,7 +105,7 @@ def architectures() -> tuple[Architecture, ...]:
 
 
 def architecture(gpu: object) -> Architecture:
-    found = _named(gpu)
+    found = named(gpu)
     if not found.forms:
         raise BadValue(
             f"{found.title} ({str(gpu).strip()}) has no public bit-level model, so samebits cannot emulate it"
@@ -121,7 +113,7 @@ def architecture(gpu: object) -> Architecture:
     return found
 
 
-def _named(gpu: object) -> Architecture:
+def named(gpu: object) -> Architecture:
     """The architecture of a card, of another name for it, or of the card within a driver's device name."""
     if not isinstance(gpu, str):
         raise BadType(f"gpu must be a name such as 'h100', a Unit or a unit file, not {type(gpu).__name__}")
@@ -129,16 +121,29 @@ def _named(gpu: object) -> Architecture:
     words = _words(gpu[:200].partition(":")[0])  # ROCm adds features, as in gfx942:sramecc+
     if "".join(words) in index:
         return index["".join(words)]
-    phrases = ("".join(words[i:j]) for i in range(len(words)) for j in range(i + 1, len(words) + 1))
-    named = {vendor for word, vendor in _VENDOR_WORDS.items() if word in words}  # a Tesla M4 is not Apple's
-    found = {cards[p].name for p in phrases if p in cards and named <= {cards[p].title.split()[0]}}
+    vendors = {vendor for word, vendor in _VENDOR_WORDS.items() if word in words}  # a Tesla M4 is not Apple's
+    found = {cards[p].name for p in _phrases(words) if p in cards and vendors <= {cards[p].title.split()[0]}}
     if len(found) > 1:
         raise BadValue(f"{gpu[:60]!r} names more than one GPU")
     if found:
-        return _named(found.pop())
+        return named(found.pop())
     known = [name for each in architectures() for name in (*each.cards, each.name, *each.aliases)]
     near = suggestion("".join(word for word in words if word not in _VENDOR_WORDS), known)
     raise BadValue(f"unknown GPU {gpu[:60]!r}{near}; `samebits units` lists those that have a model")
+
+
+def names_device(gpu: str, device: str) -> bool:
+    """Whether a name stands for the device that a driver calls so: it is that, its card or its architecture."""
+    given, words = (
+        [word for word in _words(each[:200].partition(":")[0]) if word not in _VENDOR_WORDS] for each in (gpu, device)
+    )
+    found = named(device)
+    names = {*_phrases(words)} & {*found.cards} | {"".join(_words(each)) for each in (found.name, *found.aliases)}
+    return "".join(given) in {*names, "".join(words)}
+
+
+def _phrases(words: list[str]) -> Iterator[str]:
+    return ("".join(words[i:j]) for i in range(len(words)) for j in range(i + 1, len(words) + 1))
 
 
 def _words(name: str) -> list[str]:

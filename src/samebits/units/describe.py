@@ -1,8 +1,10 @@
 """A unit's arithmetic in plain words."""
 
+from collections.abc import Iterable
+
 from samebits.formats.format import FP64
 from samebits.units.arithmetic import AlignedSum, ComplementSum, Cut, FusedSum, GroupedSum, RoundedTree, Widened
-from samebits.units.unit import EVIDENCE, Unit
+from samebits.units.unit import EVIDENCE, Unit, inputs_name
 
 ROUNDING_WORDS: dict[Cut, str] = {
     "nearest_even": "to nearest, ties to even",
@@ -126,3 +128,24 @@ def edges(unit: Unit) -> str:
 
 def evidence(unit: Unit) -> str:
     return f"{unit.evidence} ({EVIDENCE[unit.evidence]}). Source: {unit.source}."
+
+
+COLUMNS = ("instruction", "inputs", "accumulator", "k", "kind", "block", "evidence")
+
+
+def rows(units: Iterable[Unit]) -> list[tuple[object, ...]]:
+    """Of a table with `COLUMNS`. Units that differ only in accumulator, and then only in inputs, share a row."""
+    accumulators: dict[tuple[object, ...], list[str]] = {}
+    for u in units:
+        through = "" if u.adder_formats == (u.a, u.b) else f" (as {u.adder_formats[0]})"
+        key = (inputs_name(u.a, u.b), u.instruction + through, u.k, u.sum.kind, u.sum.block, u.evidence)
+        accumulators.setdefault(key, []).append(u.accumulator.name)
+    inputs: dict[tuple[object, ...], list[str]] = {}
+    for (name, instruction, *rest), totals in accumulators.items():
+        inputs.setdefault((instruction, ", ".join(totals), *rest), []).append(str(name))
+    return [(instruction, _formats(names), *rest) for (instruction, *rest), names in inputs.items()]
+
+
+def _formats(names: list[str]) -> str:
+    same = [name for name in names if " x " not in name]
+    return f"any pair of {', '.join(same)}" if len(names) == len(same) ** 2 > 1 else ", ".join(names)

@@ -5,16 +5,17 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from samebits.atomic import replacing
-from samebits.errors import BadFile, BadValue, SamebitsError, listed, suggestion
+from samebits.checks import check_choice, check_fields, check_keys, check_version
+from samebits.errors import BadValue, SamebitsError
 from samebits.formats.format import Format, as_format
-from samebits.units.arithmetic import KINDS, Edges, check_choice
+from samebits.paths import as_path, check_output, naming
+from samebits.units.arithmetic import KINDS, Edges
 from samebits.units.unit import Unit
 
-VERSION = 1
+VERSION, SUFFIX = 1, ".toml"
 MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
 
@@ -41,14 +42,8 @@ def from_table(table: object, record: Any = Unit, where: str = "a unit") -> Any:
     if record is None:
         check_choice(f"the kind of {where}", kind := given.pop("kind", None), tuple(KINDS))
         record = KINDS[kind]
-    fields = dataclasses.fields(record)
-    check_keys(given, [field.name for field in fields], where)
-    for field in fields:
-        if field.name in given:
-            given[field.name] = _value(field.name, given[field.name])
-        elif field.default is field.default_factory is dataclasses.MISSING:
-            raise BadValue(f"{where} lacks the key {field.name!r}")
-    return record(**given)
+    check_fields(given, record, where)
+    return record(**{name: _value(name, value) for name, value in given.items()})
 
 
 def _value(name: str, value: Any) -> Any:
@@ -62,28 +57,17 @@ def _value(name: str, value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
-    for key in table:
-        if key not in known:
-            raise BadValue(f"{where} has no key {key[:40]!r}{suggestion(key, known)}; it has {listed(known, 'and')}")
-
-
 def read_units(path: str | os.PathLike[str]) -> tuple[Unit, ...]:
-    try:
-        with Path(path).open("rb") as stream:
-            document = _parse(stream.read(MAX_BYTES + 1))
-        version = document.get("version")
-        if type(version) is int and version > VERSION:
-            raise BadValue(f"its version is {version}, and this samebits reads up to {VERSION}; upgrade samebits")
+    file = as_path(path, "a unit file")
+    with naming(path, ValueError), file.open("rb") as stream:
+        document = _parse(stream.read(MAX_BYTES + 1))
+        if "version" in document:  # a later one may have other keys
+            check_version(document["version"], VERSION)
         check_keys(document, ["version", "units"], "a unit file")
-        check_choice("version", version, (VERSION,))
+        check_version(document.get("version"), VERSION)
         if not isinstance(tables := document.get("units"), list) or not tables:
             raise BadValue("it has no [[units]] table")
         return tuple(from_table(table, where=f"unit {i}") for i, table in enumerate(tables, 1))
-    except OSError as error:
-        raise BadFile(f"{path}: {error.strerror or error}") from None
-    except ValueError as error:
-        raise BadFile(f"{path}: {error}") from None
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -104,16 +88,9 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise BadValue(f"it is not valid TOML: {error}") from None
 
 
-def check_destination(path: str | os.PathLike[str]) -> None:
-    if Path(path).suffix.lower() != ".toml":
-        raise BadFile(f"cannot write {path}: a unit file's name ends in .toml")
-    if not os.path.isdir(folder := Path(path).parent):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        raise BadFile(f"cannot write {path}: there is no folder {folder}")
-
-
 def write_units(path: str | os.PathLike[str], units: Iterable[Unit]) -> None:
-    check_destination(path)
-    with replacing(Path(path)) as stream:
+    check_output(path := as_path(path, "a unit file"), [SUFFIX])
+    with replacing(path) as stream:
         stream.write(as_toml(units).encode())
 
 

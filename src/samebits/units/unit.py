@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import os
-import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from samebits.errors import BadValue, listed, suggestion
+from samebits.checks import check_choice, check_line, check_range, plain_numbers
+from samebits.errors import BadValue
 from samebits.formats.format import BF16, E2M1, FP16, FP32, FP64, Format, as_format
 from samebits.units.arithmetic import (
     MAX_K,
@@ -22,11 +22,8 @@ from samebits.units.arithmetic import (
     RoundedTree,
     Sum,
     Widened,
-    check_choice,
-    check_range,
 )
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+from samebits.wording import listed, suggestion
 
 Evidence: TypeAlias = Literal["recorded", "published", "described", "probed"]
 EVIDENCE: dict[Evidence, str] = {
@@ -37,9 +34,17 @@ EVIDENCE: dict[Evidence, str] = {
 }
 
 
-def check_line(name: str, text: object) -> None:
-    if not isinstance(text, str) or _CONTROL.search(text):
-        raise BadValue(f"{name} must be one line of text, not {text!r:.40}")
+UNKNOWN_NAN = "which NaN comes out"
+"""Where a unit's `unknown` has these words, `validate` takes any NaN for any other."""
+_INSTRUCTION_NAMES = {"mma.sync": "mma", "wgmma.mma_async": "wgmma", "tcgen05.mma": "tcgen05"}
+
+
+def inputs_name(a: Format, b: Format) -> str:
+    return a.name if a.name == b.name else f"{a} x {b}"
+
+
+def instruction_named(name: object) -> str:
+    return _INSTRUCTION_NAMES.get(str(name).lower(), str(name).lower())
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +72,10 @@ class Unit:
     unknown: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        for name, kind in (("arithmetic", Arithmetic), ("edges", Edges), ("a", Format), ("b", Format)):
+        plain_numbers(self)
+        for name in ("a", "b", "accumulator"):
+            object.__setattr__(self, name, as_format(getattr(self, name)))
+        for name, kind in (("arithmetic", Arithmetic), ("edges", Edges)):
             if not isinstance(getattr(self, name), kind):
                 raise BadValue(f"{name} cannot be {getattr(self, name)!r:.40}")
         for name in ("architecture", "instruction", "source", "unknown"):
@@ -150,10 +158,12 @@ class Unit:
     def replace(self, **changes: Any) -> "Unit":
         """A validated copy with some fields changed: its own, its arithmetic's or its edges'.
 
-        `dtype` sets both `a` and `b`. If a new `block` does not divide `k`, `k` follows it; if a new `k`
+        `dtype` and `b_dtype` are as for `unit`. If a new `block` does not divide `k`, `k` follows it; if a new `k`
         is smaller than the block, the block follows. The copy no longer claims this unit's evidence.
         """
         changes = {name: value.item() if isinstance(value, np.generic) else value for name, value in changes.items()}
+        if "b_dtype" in changes:
+            changes["b"] = changes.pop("b_dtype")
         if "dtype" in changes:
             changes = dict.fromkeys("ab", changes.pop("dtype")) | changes
         arithmetic, edges = changes.pop("arithmetic", self.arithmetic), changes.pop("edges", self.edges)
@@ -183,7 +193,6 @@ class Unit:
         rule = dataclasses.replace(rule, **of_rule)
         if "k" not in own and self.k % rule.block:
             own["k"] = math.lcm(rule.block, len(self.order) or 1, self.a.scale_block or 1)
-        own |= {name: as_format(own[name]) for name in ("a", "b", "accumulator") if name in own}
         if isinstance(own.get("order"), list | range):
             own["order"] = tuple(own["order"])
         own["arithmetic"] = Widened(arithmetic.format, rule) if isinstance(arithmetic, Widened) else rule  # type: ignore[arg-type]

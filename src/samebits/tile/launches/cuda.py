@@ -8,7 +8,8 @@ from samebits.errors import Refused
 from samebits.models import chips
 from samebits.models.chips import Card
 from samebits.runtime import cuda
-from samebits.runtime.functions import Arguments, Function, tensor_map
+from samebits.runtime.cuda import Arguments
+from samebits.runtime.functions import Function, tensor_map
 from samebits.tile.arrays import ALIGNMENT, Memory, as_struct
 from samebits.tile.launches.tensors import addresses_of, stream_of
 from samebits.tile.program import Program

@@ -14,7 +14,7 @@ from samebits.models.orders import Chiplet
 from samebits.tile import placement
 from samebits.tile.placement import Fetch
 from samebits.tile.program import Op, Program, operand_shape
-from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.schedule import Schedule, Unfit, length_of
 from samebits.tile.targets.emitter import squarest
 from samebits.tile.targets.pipelining import Duties, Pipelined
 from samebits.tile.targets.swizzles import Read, swizzle_for
@@ -84,7 +84,7 @@ class Cdna(Pipelined):
         self.check_room(most_registers(limits(architecture), self.threads), max(pieces, default=0))
 
     def _steps(self, op: Op) -> int:
-        return self.schedule.length(operand_shape(op, 0)[1]) // self.forms[op].k
+        return length_of(operand_shape(op, 0)[1], self.schedule) // self.forms[op].k
 
     def _pieces(self, op: Op) -> int:
         """The registers that one step's operands take."""

@@ -8,14 +8,14 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
-from samebits.errors import amount
 from samebits.formats.format import BF16, FP16, Format
 from samebits.tile import placement
 from samebits.tile.extents import extents
 from samebits.tile.placement import Panels
 from samebits.tile.program import Op, Program
-from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.schedule import Schedule, Unfit, length_of
 from samebits.tile.targets.writer import Writer, comment, identifier
+from samebits.wording import amount
 
 _SPARE_REGISTERS = 26  # for addresses, counters and elements on their way
 
@@ -84,7 +84,7 @@ class Emitter(Writer, abc.ABC):
     def counts(self, op: Op) -> tuple[int, int]:
         """The rows and columns of a tile that one thread holds."""
         down, across = op.shape
-        columns = self.schedule.length(across) // (self.across if across == "columns" else 1)
+        columns = length_of(across, self.schedule) // (self.across if across == "columns" else 1)
         return 1 if down == 1 else self.schedule.rows // self.down // (self.lanes // 4), max(1, columns // 4)
 
     def packed(self, op: Op) -> bool:

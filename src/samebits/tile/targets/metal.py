@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from samebits.formats.format import BF16, FP16, Format
 from samebits.tile.placement import Panels
 from samebits.tile.program import Op, Program, operand_shape
-from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.schedule import Schedule, Unfit, length_of
 from samebits.tile.targets.emitter import squarest
 from samebits.tile.targets.pipelining import Duties, Pipelined
 
@@ -105,7 +105,7 @@ class Metal(Pipelined):
     def stretch(self, op: Op | None, part: int, duties: Duties) -> None:
         self.write(*(f"fetch({each}, warp * 32 + lane);" for each in self.transfers(duties.starts)))
         if op:
-            format, steps = op.inputs[0].element, self.schedule.length(operand_shape(op, 0)[1]) // 8
+            format, steps = op.inputs[0].element, length_of(operand_shape(op, 0)[1], self.schedule) // 8
             assert isinstance(format, Format)
             self.write(f"multiply<{format}, {_ELEMENTS[format]}, {steps}>({self.name_of(op)}, {self.operands(op)});")
         self.write("receive();")

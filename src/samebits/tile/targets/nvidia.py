@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from samebits.formats.format import Format
 from samebits.tile.program import Op, Program, operand_shape
-from samebits.tile.schedule import Schedule
+from samebits.tile.schedule import Schedule, length_of
 from samebits.tile.targets.emitter import Emitter
 
 PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "e4m3": "e4m3", "e5m2": "e5m2"}
@@ -48,7 +48,7 @@ class Nvidia(Emitter):
         """An mma's instructions along K, and the K of each."""
         a, k = op.inputs[0].element, operand_shape(op, 0)[1]
         assert isinstance(a, Format)
-        return self.schedule.length(k) * a.word.itemsize // 32, 32 // a.word.itemsize
+        return length_of(k, self.schedule) * a.word.itemsize // 32, 32 // a.word.itemsize
 
     def parameters(self) -> list[str]:
         return super().parameters() + [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]

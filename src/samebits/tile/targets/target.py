@@ -6,9 +6,9 @@ import math
 import re
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from samebits.errors import BadValue, Unavailable, listed
+from samebits.errors import BadValue, Unavailable
 from samebits.formats.format import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
 from samebits.models import chips
 from samebits.models.chips import Card
@@ -21,9 +21,11 @@ from samebits.tile.targets import cdna, metal
 from samebits.tile.targets.emitter import Emitter
 from samebits.tile.targets.mma import Mma
 from samebits.tile.targets.wgmma import Wgmma
-from samebits.units.catalog import instruction_named
+from samebits.units.unit import instruction_named
+from samebits.wording import listed
 
 METAL = "metal"
+_FP8 = {"ocp": (E4M3, E5M2), "fnuz": (E4M3FNUZ, E5M2FNUZ)}
 _EMITTERS: dict[str, type[Emitter]] = {each.instruction: each for each in (Wgmma, Mma, cdna.Cdna, metal.Metal)}
 
 
@@ -38,7 +40,7 @@ class Target(NamedTuple):
     @staticmethod
     def of(architecture: str, instruction: str | None, shared_limit: int, card: Card | None) -> "Target":
         if _number(architecture) >= 80:
-            offered = ["wgmma"] * (architecture == "sm_90") + ["mma"]
+            offered = ["wgmma"] * _chip(architecture).get("wgmma", False) + ["mma"]
         elif architecture in (*cdna.GENERATIONS, METAL):
             offered = ["simdgroup_matrix" if architecture == METAL else "mfma"]
         else:
@@ -65,7 +67,7 @@ class Target(NamedTuple):
 
     @property
     def caveat(self) -> str:
-        untried = self.nvidia and self.architecture != "sm_90"
+        untried = self.nvidia and not _chip(self.architecture).get("measured")
         return "compiled, but checked only on an H100" if untried else _EMITTERS[self.instruction].caveat
 
     def warn(self) -> None:
@@ -76,8 +78,8 @@ class Target(NamedTuple):
     @property
     def formats(self) -> tuple[Format, ...]:
         """Those that it multiplies."""
-        ocp = _number(self.architecture) >= 89 or self.architecture == "gfx950"
-        return FP16, BF16, *((E4M3, E5M2) * ocp), *((E4M3FNUZ, E5M2FNUZ) * (self.architecture == "gfx942"))
+        chip = self.card.architecture if self.card else self.architecture  # the nearest that is known
+        return FP16, BF16, *_FP8.get(_chip(chip).get("fp8", ""), ())
 
     def emitter(self, program: Program, schedule: Schedule) -> Emitter:
         """Raises Unfit if the schedule is."""
@@ -105,6 +107,10 @@ class Target(NamedTuple):
 
     def compile(self, source: str) -> bytes:
         return nvrtc.cubin(whole(source), {}, self.machine) if self.nvidia else clang.code(whole(source), self.machine)
+
+
+def _chip(architecture: str) -> dict[str, Any]:
+    return dict(chips.data("chips")["architectures"].get(architecture, {}))
 
 
 def _number(architecture: str) -> int:

@@ -12,7 +12,7 @@ from samebits.formats.format import FP32, Format
 from samebits.tile import placement
 from samebits.tile.placement import Fetch, Panels, Ring
 from samebits.tile.program import Op, Program
-from samebits.tile.schedule import Schedule, Unfit
+from samebits.tile.schedule import Schedule, Unfit, length_of
 from samebits.tile.targets.nvidia import PTX_TYPES, Nvidia, TensorMap
 
 _REGISTERS = {4: (0, 255), 8: (40, 232), 12: (32, 160)}  # by warps: for the loading group, and for the others
@@ -69,7 +69,7 @@ class Wgmma(Nvidia):
         self.shared = self._barriers + barriers
         self._promotions = {op: sum_ for op in program.of_kind("mma") if (sum_ := self._promotion(op))}
         self.check_room(self.own_registers)
-        widest = max((schedule.length(op.shape[1]) for op in program.of_kind("mma")), default=0)
+        widest = max((length_of(op.shape[1], schedule) for op in program.of_kind("mma")), default=0)
         if self.least_registers and widest // 2 + _BESIDE_INSTRUCTION > self.least_registers:
             raise Unfit(f"{schedule.warps} warps start with too few registers for a product {widest} wide")
         self._fetches = [(ring, fetch) for ring in self.rings for fetch in ring.fetches]
@@ -83,7 +83,7 @@ class Wgmma(Nvidia):
         return self.in_pairs(store) and self.packed(store)
 
     def _outgoing(self, store: Op) -> Panels:
-        return Panels.of(16, 2 * self.schedule.length(store.shape[1]), self.schedule)
+        return Panels.of(16, 2 * length_of(store.shape[1], self.schedule), self.schedule)
 
     def _promotion(self, op: Op) -> Op | None:
         """The sum in `c + mma(a, b)`, which is made a slab at a time so that few registers hold the product."""
@@ -263,7 +263,7 @@ class Wgmma(Nvidia):
     def _instruction(self, op: Op, k: int) -> str:
         types, in_registers = [PTX_TYPES[str(x.element)] for x in op.inputs[:2]], op.inputs[0].kind != "stage"
         transposed = [not placement.along_k(self.program, op, which) for which in range(in_registers, 2) if k == 16]
-        n = self.schedule.length(op.shape[1])
+        n = length_of(op.shape[1], self.schedule)
         name = f"m64n{n}k{k}_{'_'.join(types)}_{'r' * in_registers}{''.join('nt'[x] for x in transposed) or 'nn'}"
         shape = f"m64n{n}k{k}.f32.{'.'.join(types)}"
         self.instructions[name] = _instruction(name, shape, n // 2, in_registers, transposed)

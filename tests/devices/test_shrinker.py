@@ -3,9 +3,9 @@ import pytest
 
 import samebits as sb
 from samebits.devices.device import Dots
+from samebits.devices.shrinker import shrink
 from samebits.devices.simulated import formats_of, predict
 from samebits.probes.inputs import Source
-from samebits.recordings.shrink import shrink
 from tests.helpers import seeded
 
 

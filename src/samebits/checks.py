@@ -1,0 +1,60 @@
+"""Checks of arguments and of stored values. Each error names the value."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from samebits.errors import BadValue
+from samebits.wording import listed, suggestion
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def check_range(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise BadValue(f"{name} must be a whole number from {low} to {high}, not {value!r:.40}")
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        shown = repr(value) if isinstance(value, str) else str(value)
+        raise BadValue(f"{name} must be {listed(choices)}, not {shown:.40}")
+
+
+def check_line(name: str, text: object) -> None:
+    if not isinstance(text, str) or _CONTROL.search(text):
+        raise BadValue(f"{name} must be one line of text, not {text!r:.40}")
+
+
+def check_keys(table: dict[str, Any], known: Collection[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            raise BadValue(f"{where} has no key {key[:40]!r}{suggestion(key, known)}; it has {listed(known, 'and')}")
+
+
+def plain(value: Any) -> Any:
+    """NumPy's integers and booleans as Python's."""
+    return value.item() if isinstance(value, np.integer | np.bool) else value
+
+
+def plain_numbers(record: object) -> None:
+    for name, value in vars(record).items():
+        object.__setattr__(record, name, plain(value))
+
+
+def check_fields(table: dict[str, Any], record: Any, where: str) -> None:
+    """That a dataclass has each of the keys, and a default for each field that is left out."""
+    fields = dataclasses.fields(record)
+    check_keys(table, [field.name for field in fields], where)
+    for field in fields:
+        if field.default is field.default_factory is dataclasses.MISSING and field.name not in table:
+            raise BadValue(f"{where} lacks the key {field.name!r}")
+
+
+def check_version(version: object, newest: int) -> None:
+    if type(version) is int and version > newest:
+        raise BadValue(f"its version is {version}, and this samebits reads up to {newest}; upgrade samebits")
+    check_choice("version", version, tuple(range(1, newest + 1)))

@@ -1,0 +1,56 @@
+"""JSON documents: reading them within limits, and the head that every command's result has."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from samebits.checks import check_version
+from samebits.errors import BadType, BadValue
+from samebits.paths import as_path, naming
+
+RESULT_VERSION = 1
+MAX_BYTES = 1 << 26
+
+
+def result(kind: str, data: dict[str, Any]) -> dict[str, Any]:
+    return {"version": RESULT_VERSION, "kind": kind} | data
+
+
+def spelled(x: Any) -> Any:
+    """JSON has no Inf or NaN, so those become strings, in lists too."""
+    if isinstance(x, list):
+        return list(map(spelled, x))
+    return str(x) if isinstance(x, float) and not math.isfinite(x) else x
+
+
+def parse(text: object, most: int = MAX_BYTES) -> Any:
+    if not isinstance(text, str | bytes):
+        raise BadType(f"JSON is text, not {type(text).__name__}")
+    if len(text) > most:
+        raise BadValue(f"it is longer than {most >> 20} MiB")
+    try:
+        if isinstance(text, bytes):
+            text = text.decode(json.detect_encoding(text), errors="replace")
+        return json.loads(text.removeprefix("\ufeff").rstrip("\x1a"))
+    except RecursionError:
+        raise BadValue("it is nested too deeply") from None
+    except ValueError as error:
+        raise BadValue(f"it is not valid JSON: {error}") from None
+
+
+def body(document: object, newest: int) -> dict[str, Any]:
+    """The rest of a document whose version can be read."""
+    if not isinstance(document, dict):
+        raise BadValue(f"it must be a JSON object, not {document!r:.40}")
+    check_version(document.get("version"), newest)
+    return {key: value for key, value in document.items() if key != "version"}
+
+
+@contextlib.contextmanager
+def reading(path: object, what: str, most: int = MAX_BYTES) -> Iterator[Any]:
+    """A file's JSON. Errors in the block name the file."""
+    file = as_path(path, what)
+    with naming(path), file.open("rb") as stream:
+        yield parse(stream.read(most + 1), most)

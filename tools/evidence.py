@@ -1,0 +1,54 @@
+"""Prints docs/evidence.md from the package's data: `python -m tools.evidence > docs/evidence.md`."""
+
+from collections import Counter
+
+from samebits.devices import forms, machines
+from samebits.engines import choose
+from samebits.models import chips
+from samebits.tile.targets.target import METAL, Target
+from samebits.units import catalog, describe
+from samebits.units.unit import EVIDENCE
+from samebits.wording import listed
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def back_ends():
+    yield "## Back ends"
+    rows = [(f"`{name}` engine", "", evidence) for name, evidence in choose.EVIDENCE.items()]
+    for name, machine in machines.BACK_ENDS.items():
+        instructions = listed((form.instruction for form in forms.forms() if form.back_end == name), "and")
+        rows.append((f"`{name}` prober", instructions, machine.caveat or "run on an H100; only compiled for others"))
+    for name in dict.fromkeys([*(card["architecture"] for card in chips.data("chips")["cards"].values()), METAL]):
+        target = Target.named(name)
+        evidence = target.caveat or "run on an H100, where every bit equals the interpreter's"
+        rows.append((f"Tile kernels for `{target.machine}`", target.instruction, evidence))
+    yield table(("Back end", "Instructions", "Evidence"), rows)
+
+
+def units():
+    counts = Counter(unit.evidence for each in catalog.architectures() for unit in each.units)
+    yield "## Units"
+    yield table(("Evidence", "Meaning", "Units"), [(f"`{x}`", meaning, counts[x]) for x, meaning in EVIDENCE.items()])
+    yield "Evidence belongs to an architecture: cards that share one are taken to compute alike."
+    for each in catalog.architectures():
+        yield f"### {each.title}"
+        yield f"{listed(f'`{name}`' for name in (each.name, *each.aliases))}: {', '.join(each.cards)}."
+        groups = {}
+        for unit in each.units:
+            groups.setdefault((unit.source, unit.unknown), []).append(unit)
+        rows = [(*row, *known) for known, some in groups.items() for row in describe.rows(some)]
+        header = [name.capitalize() for name in (*describe.COLUMNS, "source", "not known")]
+        yield table(header, rows) if rows else "It has no public bit-level model, and so no unit."
+
+
+def page():
+    head = "Every back end and unit, and how each is known. `python -m tools.evidence` makes this page from the data."
+    return "\n\n".join(["# Evidence", head, *back_ends(), *units()]) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
