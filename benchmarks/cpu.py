@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import samebits as sb
 from samebits.compiled import BUILDS
+from samebits.engines.choose import thread_count
 from samebits.units.catalog import architectures
 
 rng = np.random.default_rng(0)
@@ -36,7 +37,7 @@ def laps(contenders, rounds):
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)
-            if name == "numpy":
+            if "numpy" in str(name):
                 time.sleep(0.15)  # OpenBLAS's threads spin for a while after a call
     return {name: np.array(seconds[1:]) for name, seconds in times.items()}
 
@@ -94,6 +95,29 @@ def headline(options):
                 f"    {dtype}: {rate:.1f} G/s, {t[dtype] / t['numpy']:.2f}x NumPy's time, "
                 f"{rate / peer:.0f}x mmasim's rate ({peer:.3f} G/s); NaNs cost {t[dtype, 'nan'] / t[dtype]:.2f}x"
             )
+
+
+def scaling(options):
+    """H100 fp16 products of 4096 cubed, on 1, 2, 4, ... threads."""
+    n, most = 4096, thread_count(None)
+    a, b, blas = normal((n, n), "fp16"), normal((n, n), "fp16"), numpy_call(n)
+    counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
+
+    def limited(threads):
+        with threadpool_limits(threads):
+            blas()
+
+    contenders = {}
+    for threads in counts:
+        contenders["numpy", threads] = partial(limited, threads)
+        contenders[threads] = partial(sb.matmul, a, b, gpu="h100", engine=options.engine, threads=threads)
+    t = race(contenders, options.rounds)
+    for threads in counts:
+        ours, theirs = t[threads], t["numpy", threads]
+        print(
+            f"  {threads:3}: {n**3 / ours / 1e9:6.1f} G/s, {t[1] / ours:5.2f}x one thread; "
+            f"NumPy {n**3 / theirs / 1e9:6.1f} G/s, {t['numpy', 1] / theirs:5.2f}x; {ours / theirs:.2f}x NumPy's time"
+        )
 
 
 def units(options):
@@ -214,7 +238,7 @@ def footprint(options):
 
 
 def main():
-    sections = {section.__name__: section for section in (headline, units, custom, shapes, plans, footprint)}
+    sections = {section.__name__: section for section in (headline, scaling, units, custom, shapes, plans, footprint)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--engine", default=BUILDS[0], choices=BUILDS)

@@ -42,6 +42,8 @@ def mutated(data, rng):
     """Most changes replace a whole token, so that the syntax holds and the checks behind it are reached."""
     for _ in range(rng.choice((1, 1, 1, 2, 4))):
         tokens = [each.span() for each in TOKEN.finditer(data)] or [(0, 0)]
+        values = [span for span in tokens if data[span[0] - 2 : span[0]] in (b": ", b"= ")]
+        tokens = values if values and rng.random() < 0.7 else tokens
         start, end = rng.choice(tokens)
         if (how := rng.randrange(10)) < 6:
             data = data[:start] + (rng.choice(WORDS) if how < 4 else data[slice(*rng.choice(tokens))]) + data[end:]

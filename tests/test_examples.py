@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import subprocess
 import sys
@@ -5,24 +6,45 @@ from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
 
-def test_distilgpt2_parts_in_its_first_product():
-    pytest.importorskip("torch")
+
+def printed(name, *before, needs):
+    if not importlib.util.find_spec(needs):
+        pytest.skip(f"{needs} is not installed")
+    done = subprocess.run([sys.executable, *before, ROOT / "examples" / name], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_distilgpt2_parts_in_its_first_product(torch):
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError as error:
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
-    script = Path(__file__).parents[1] / "examples" / "distilgpt2.py"
-    out = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    out = printed("distilgpt2.py", needs="transformers")
     assert re.findall(r"37 products emulated as (\w+)", out) == ["h100", "a100", "mi300x"]
     assert out.count("they part in transformer.h.0.attn.c_attn") == 2
 
 
 def test_swiglu_runs_and_is_the_one_in_the_docs():
-    pytest.importorskip("torch")
-    root = Path(__file__).parents[1]
-    script = root / "examples" / "swiglu.py"
-    assert "an H100 gives tensor([" in subprocess.check_output([sys.executable, script], text=True)
-    assert len(script.read_text().splitlines()) < 40
-    assert script.read_text() in (root / "docs" / "tiles.md").read_text()
+    assert "an H100 gives tensor([" in printed("swiglu.py", needs="torch")
+    text = (ROOT / "examples" / "swiglu.py").read_text()
+    assert len(text.splitlines()) < 40
+    assert text in (ROOT / "docs" / "tiles.md").read_text()
+
+
+def test_the_toolboxs_experiment():
+    *_, last_row, ending = printed("toolbox.py", needs="scipy").splitlines()
+    k, *errors = map(float, last_row.split())
+    assert (k, errors, "every bit of H100TC" in ending) == (16384, sorted(errors, reverse=True), True)
+
+
+def test_the_logits_part_where_the_plans_do():
+    out = printed("logits.py", needs="torch")
+    assert all(words in out for words in ("(addmm) in down", "the plans differ", "3 terms", "the logits are equal"))
+
+
+def test_the_triton_gemm():
+    assert "20 passed" in printed("test_triton_gemm.py", "-m", "pytest", "-pno:cacheprovider", needs="triton")

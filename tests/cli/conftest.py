@@ -22,6 +22,10 @@ def run(tmp_path, monkeypatch, capsys):
     def run(line, status=0):
         assert cli.run(shlex.split(line)) == status
         out, run.err = capsys.readouterr()
-        return json.loads(out) if "--json" in line and status != 2 else out
+        if "--json" not in line or status == 2:
+            return out
+        document = json.loads(out)
+        assert list(document)[:2] == ["version", "kind"]
+        return document
 
     return run

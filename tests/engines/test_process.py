@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import samebits as sb
@@ -117,6 +118,17 @@ else:
     print(sb.matmul(a, a, gpu="h100", threads=2).min())
 """
     assert python(code) == "400.0\n"
+
+
+def test_an_operand_with_more_than_2_to_the_31_elements():
+    """Its zeros are never written, so they take no memory."""
+    unit = sb.unit("h100", "e4m3")
+    rows, b, _ = hard_inputs("normal", seeded(), unit, 3, 1 << 15, 1)
+    a, places = np.zeros(((1 << 16) + 1, 1 << 15), np.uint8).view(rows.dtype), [0, 1 << 15, 1 << 16]
+    a[places] = rows
+    d = sb.mma(a, b, unit=unit)
+    assert_same_bits(d[places], sb.mma(rows, b, unit=unit))
+    assert np.count_nonzero(d) == 3
 
 
 def test_import_loads_nothing_heavy():

@@ -1,5 +1,6 @@
 """Occupancy against NVIDIA's own calculator and AMD's compiler."""
 
+from samebits.models.chips import limits
 import re
 import shutil
 import subprocess
@@ -97,3 +98,11 @@ def test_a_card_that_is_not_known_is_taken_as_its_driver_has_it():
     assert chips.described("NVIDIA A100-SXM4-40GB", "sm_80", 108, 1410, 1555, 40).memory == 1555
     assert round(chips.described("NVIDIA L40S", "sm_89", 142, 2520, 864, 96).peak()) == 366
     assert round(chips.described("NVIDIA GeForce RTX 4060 Laptop GPU", "sm_89", 24, 2000, 256, 32).peak(), 1) == 24.6
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("NVIDIA H100 80GB HBM3", "sm_90"), ("sm_90a", "sm_90"), ("L40S", "sm_89"), ("cdna4", "gfx950"), ("t4", "sm_75")],
+)
+def test_a_gpu_is_named_as_for_matmul(name, expected):
+    assert limits(name).name == expected

@@ -110,3 +110,14 @@ def test_the_search_has_nearly_all_that_the_h100_chose():
     cases = [case for case in recorded("fresh") if case.plan and case.plan.splits]
     found = [any((p.splits, p.bias) == (c.plan.splits, c.plan.bias) for _, p in candidates(c.call)) for c in cases]
     assert np.mean(found) > 0.98
+
+
+@pytest.mark.parametrize(
+    ("gpu", "holds"),
+    [("h100", True), ("sm_90", True), ("H100 80GB HBM3", True), ("h200", False), ("NVIDIA H100 PCIe", False)],
+)
+def test_a_captured_plan_and_a_shipped_one_hold_on_the_same_cards(gpu, holds):
+    call = ("linear", 8, 768, 3072, "bf16")
+    captured = {sb.Call(*call): sb.plan_for(*call, gpu="h100")}
+    for plans in (None, captured):
+        assert sb.plan_for(*call, gpu=gpu, plans=plans).evidence == ("recorded" if holds else "assumed")

@@ -139,3 +139,12 @@ def test_a_recordings_text_stays_text(made, tmp_path):
 def test_bad_commands(run, made, line, words):
     run(f"shrink {line.format(made())}", 2)
     assert words in run.err
+
+
+def test_plans_are_named_as_for_matmul(run):
+    for name, shape in (("x", (8, 3072)), ("w", (768, 3072))):
+        np.save(name, sb.cast(np.random.default_rng(shape).standard_normal(shape), "bf16"))
+    found = run("shrink x.npy w.npy --transpose-b --gpu h100 --plan chain,pytorch --json")
+    assert [each["side"] for each in found["sides"]] == ["h100: one chain", "h100: slices of 1536"]
+    run("shrink x.npy w.npy --transpose-b --plan chain,pytorch", 2)
+    assert "needs --gpu" in run.err

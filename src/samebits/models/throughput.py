@@ -106,7 +106,8 @@ def predict(load: Load, card: Card, calibration: Calibration | None = None) -> P
     family, p = calibration.families[load.family], calibration.sharpness
 
     def slowest(*times: float, p: float = p) -> float:
-        return float(sum(each**p for each in times) ** (1 / p))
+        most = max(times)  # so that no power overflows
+        return float(most and most * sum((each / most) ** p for each in times) ** (1 / p))
 
     flops = card.flops * (1 if load.family == "wgmma" else card.limits.mma)
     turns = max(1, -(-load.tiles // card.multiprocessors))
