@@ -1,6 +1,5 @@
 """Occupancy against NVIDIA's own calculator and AMD's compiler."""
 
-from samebits.models.chips import limits
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import pytest
 
 from samebits.errors import Unavailable
 from samebits.models import chips
+from samebits.models.chips import limits
 from samebits.models.occupancy import Impossible, occupancy
 from samebits.runtime import clang, nvrtc
 from tests.helpers import seeded

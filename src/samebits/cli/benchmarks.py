@@ -11,7 +11,7 @@ from samebits import __version__
 from samebits.cli import options
 from samebits.cli.options import imported
 from samebits.cli.output import counted, note, print_json, print_lines, print_table, progress
-from samebits.errors import BadFile, BadValue, SamebitsError
+from samebits.errors import BadFile, BadValue, SamebitsError, optional
 from samebits.formats.format import as_format
 from samebits.paths import check_output
 from samebits.wording import listed, printable
@@ -85,6 +85,7 @@ def pipeline(
     if read:
         return _read(read, ["pipeline"], as_json, bool(shape or output), table)
     study.check_shapes(shapes := _shapes(shape) or study.SHAPES)
+    optional("torch", "study")
     result = _measured(
         lambda machine: study.pipeline(machine, shapes, rounds, seed, note), len(shapes), seed, output, {}
     )

@@ -11,6 +11,7 @@ _TAIL = (2.50779114e-05, -0.000692863129, 0.00782200953, -0.0530177675, -0.45904
 
 
 def relu(x: Tile) -> Tile:
+    """max(x, 0), and NaN for NaN."""
     return maximum(x, 0.0)  # type: ignore[no-any-return]
 
 
@@ -24,10 +25,12 @@ def gelu(x: Tile) -> Tile:
 
 
 def sigmoid(x: Tile) -> Tile:
+    """1 / (1 + e^-x), by one exp2 and one division."""
     return 1 / (1 + exp2(x * -_LOG2_E))
 
 
 def silu(x: Tile) -> Tile:
+    """x * sigmoid(x), within 3e-7 * |x|."""
     return x / (1 + exp2(x * -_LOG2_E))
 
 

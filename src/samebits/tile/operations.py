@@ -61,6 +61,7 @@ def full(*spans: Span, value: Any) -> Tile:
 
 
 def zeros(*spans: Span) -> Tile:
+    """As `full`, of zero."""
     return full(*spans, value=0)
 
 
@@ -172,8 +173,10 @@ def exp2(x: Tile) -> Tile:
 
 
 def sqrt(x: Tile) -> Tile:
+    """Rounded once, to nearest even."""
     return elementwise("sqrt", x)
 
 
 def where(mask: Tile, x: Tile | float, y: Tile | float) -> Tile:
+    """x where the mask holds, and y elsewhere."""
     return elementwise("where", mask, x, y)
