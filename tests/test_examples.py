@@ -47,4 +47,5 @@ def test_the_logits_part_where_the_plans_do():
 
 
 def test_the_triton_gemm():
-    assert "20 passed" in printed("test_triton_gemm.py", "-m", "pytest", "-pno:cacheprovider", needs="triton")
+    flags = ("-pno:cacheprovider", "-pno:benchmark")  # pytest-benchmark takes a child of xdist for a worker, and warns
+    assert "20 passed" in printed("test_triton_gemm.py", "-m", "pytest", *flags, needs="triton")

@@ -66,7 +66,7 @@ def test_the_cache_is_used_and_a_damaged_entry_is_made_again(cache, monkeypatch)
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-100])
     assert (nvrtc.cubin(*arguments), entry.read_bytes()) == (code, whole)
-    monkeypatch.setattr(nvrtc, "_compile", lambda *_: b"compiled again")
+    monkeypatch.setattr(nvrtc, "_compile", lambda *_: (b"compiled again", ""))
     assert nvrtc.cubin(*arguments) == code
     assert nvrtc.cubin(arguments[0], arguments[1] | {"new.cuh": ""}, "sm_90") == b"compiled again"
     monkeypatch.setenv("SAMEBITS_CACHE", str(entry / "not a folder"))

@@ -66,9 +66,10 @@ def test_an_empty_plan_is_no_plan():
     ("conversion", "value"), [("nearest_even", 1024), ("nearest_away", 1025), ("toward_zero", 1024)]
 )
 def test_a_plan_converts_float32(conversion, value):
-    for dtype in (None, "tf32"):
-        a = np.float32([[1024.5]])
-        assert sb.matmul(a, np.float32([[1]]), gpu="a100", dtype=dtype, plan=sb.Plan(conversion=conversion)) == value
+    how = {"gpu": "a100", "plan": sb.Plan(conversion=conversion)}
+    for dtype in (None, "tf32", "fp32"):
+        assert sb.matmul(np.float32([[1024.5]]), np.float32([[1]]), dtype=dtype, **how) == value
+    assert sb.matmul(np.float64([[1024.5 + 2**-20]]), np.float64([[1]]), dtype="fp32", **how) == value
 
 
 def test_the_ordinary_cores_keep_what_would_be_tf32():

@@ -94,7 +94,7 @@ def test_a_recording_against_this_cpu(torch, tmp_path, operator):
     with sb.record(tmp_path / "run.safetensors"):
         getattr(torch, operator)(*given[operator])
     found = sb.shrink(tmp_path / "run.safetensors", gpu="h100", plan=sb.Plan(conversion="nearest_even"))
-    assert len(found.terms) <= 4
+    assert len(found.terms) == 1  # since the plan rounds the operands to tf32
     assert_written_cases_hold(found, tmp_path)
 
 

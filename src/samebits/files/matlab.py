@@ -32,7 +32,7 @@ def _read_classic(path: Path, name: str | None) -> Array:
         name = choose(name, variables, path)
         shape, kind = variables[name]
         _check(name, shape, "double" if kind == "sparse" else kind)
-        value = io.loadmat(stream, variable_names=[name])[name]
+        value = io.loadmat(stream, variable_names=[name], spmatrix=False)[name]
     if np.iscomplexobj(value):
         raise BadFile(f"{name} is complex")
     # MATLAB stores whole numbers of any class in the smallest type that holds them.

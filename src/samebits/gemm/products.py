@@ -7,7 +7,7 @@ from samebits.engines.choose import engine_named, thread_count
 from samebits.engines.product import Coded, bias_format
 from samebits.errors import BadType, BadValue
 from samebits.formats.arrays import is_literal
-from samebits.formats.casting import to_numbers
+from samebits.formats.casting import round_to, to_numbers
 from samebits.formats.format import (
     E4M3,
     E8M0,
@@ -124,6 +124,8 @@ def matmul(
         x, scale_a = quantized(to_numbers(x, "a"), unit.a, -1)
         y, scale_b = quantized(to_numbers(y, "b"), unit.b, max(-2, -y.ndim))
     conversion = plan.conversion if plan and unit.a == TF32 else None
+    if conversion and dtype is not None and as_format(dtype) == FP32:
+        x, y = (z if format_of(z.dtype) == FP32 else round_to(to_numbers(z, "an operand"), FP32) for z in (x, y))
     if dtype is None and not conversion:
         x, y = given.words(x, unit.a), given.words(y, unit.b)
     else:
@@ -156,8 +158,8 @@ def unit_for(a: Any, b: Any, gpu: Gpu, dtype: Any, scale_a: Any = None, **choice
 
 def planned_unit(a: Any, b: Any, gpu: Gpu, dtype: Any, plan: Plan, scale_a: Any = None) -> Unit:
     """The unit that `matmul` uses under a plan, which can say what becomes of float32 operands."""
-    if dtype is None and format_of(a.dtype) == format_of(b.dtype) == FP32:
-        dtype = FP32 if plan.instruction == "fma" else TF32 if plan.conversion else None
+    if format_of(a.dtype) == format_of(b.dtype) == FP32 if dtype is None else as_format(dtype) == FP32:
+        dtype = FP32 if plan.instruction == "fma" else TF32 if plan.conversion else dtype
     if plan.instruction != "fma":
         choices = {"instruction": plan.instruction, "k": plan.k, "accumulator": plan.accumulator}
         return unit_for(a, b, gpu, dtype, scale_a, **choices)
