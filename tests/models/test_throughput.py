@@ -63,6 +63,13 @@ def test_no_prediction_passes_the_peak():
             assert 2 * 16384**3 * card.megahertz / throughput.predict(load, card).cycles / 1e6 < card.peak()
 
 
+def test_a_sharp_norm_does_not_overflow():
+    card = chips.card("h100")
+    load = Design("mma", 128, 128, 32, 2, 8).load(card, (16384,) * 3)
+    sharp, sharper = (throughput.predict(load, card, throughput.shipped()._replace(sharpness=p)) for p in (50, 5000))
+    assert 0 < sharper.cycles <= sharp.cycles < throughput.predict(load, card).cycles
+
+
 @pytest.mark.parametrize(
     ("flags", "bottleneck"),
     [
