@@ -74,3 +74,18 @@ def test_one_plan_says_what_becomes_of_float32(run):
     for plan, value in ((sb.Plan(conversion="nearest_away"), 1025), (sb.Plan(instruction="fma"), 1024.5)):
         Path("p.json").write_text(plan.to_json())
         assert run("matmul x.npy one.npy --gpu h100 --plan p.json --json")["values"] == [[value]]
+
+
+@pytest.mark.parametrize("shape", [(255,), (127, 255), (127, 1)])
+def test_a_bias_of_any_shape_is_added_as_by_pytorch(run, torch, shape):
+    x, y, c = (normal(seeded(i), each, "fp16") for i, each in enumerate([(127, 1001), (1001, 255), shape]))
+    np.savez("big.npz", x=x, y=y, c=c)
+    run("matmul big.npz:x big.npz:y --bias big.npz:c --gpu h100 --plan pytorch -o d.npy")
+    with sb.torch.emulate("h100"):
+        expected = torch.addmm(*map(torch.from_numpy, (c, x, y)))
+    assert_same_bits(np.load("d.npy"), expected.numpy())
+
+
+def test_a_files_gpu_is_the_default_for_shapes_that_it_lacks(run):
+    sb.Plans({sb.Call("linear", 1, 2, 3, "bf16"): sb.Plan(gpu="NVIDIA A100-SXM4-80GB")}).save("a100.json")
+    assert run("plans show --plans a100.json 8x768x3072") == run("plans show --gpu a100 8x768x3072")

@@ -233,3 +233,9 @@ def test_no_hard_input_makes_a_true_result_impossible(no_search, dtype, kind):
     for bias in (None, normal(seeded(), 12, "bf16" if dtype == "e4m3" else dtype)):
         d = sb.matmul(a, b, gpu="h100", plan=plan, bias=bias)
         assert sb.explain(a, b, d, bias=bias, dtype=dtype, gpu="h100").verdict == "plausible"
+
+
+def test_an_fp32_product_has_one_fit_in_fp32():
+    a, b = normal(seeded(1), (16, 256), "fp32"), normal(seeded(2), (256, 16), "fp32")
+    (fit,) = sb.explain(a, b, sb.matmul(a, b, gpu="h100", dtype="fp32"), gpu="h100").fits
+    assert (fit.dtype.name, fit.plan) == ("fp32", sb.Plan(instruction="fma"))

@@ -197,3 +197,9 @@ def test_host_arrays_need_neither_torch_nor_cuda():
     program = "import sys, numpy, samebits as sb; a = numpy.ones((2, 2), 'f2'); sb.kernels.gemm(a, a, gpu='h100');"
     program += "print({'torch', 'cuda'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_unit_with_a_narrow_accumulator_is_refused():
+    a = np.ones((16, 16), np.float16)
+    with pytest.raises(sb.SamebitsError, match="tile programs sum in fp32"):
+        sb.kernels.gemm(a, a, gpu=sb.unit("h100", "fp16", accumulator="fp16"))

@@ -112,3 +112,16 @@ def test_a_partial_sum_is_rounded_as_a_cast_rounds(narrow, build):
     plan = sb.Plan([sb.Split(1, partial=narrow)], "fma")
     got = sb.matmul(np.float32([[1]]), x[None], gpu="h100", plan=plan, engine=build)[0]
     assert_same_bits(got, sb.cast(x, narrow).astype(np.float32))
+
+
+def test_a_plan_for_the_ordinary_cores_takes_the_gpus_own_fma():
+    a, b, plan = np.float32([1, 3 * 2**-25]), np.float32([1, 1]), sb.Plan(instruction="fma")
+    cutting = sb.unit("h100", "fp32").replace(rounding="toward_zero")
+    assert [sb.matmul(a, b, gpu=gpu, plan=plan) for gpu in ("h100", cutting)] == [1 + 2**-23, 1]
+    assert sb.matmul(a, b, gpu="t4", dtype="fp64", plan=plan).item() == 1 + 3 * 2**-25
+
+
+def test_a_sum_cannot_be_rounded_to_8_bits_before_its_bias():
+    a = sb.cast([1, 2], "e4m3")
+    with pytest.raises(sb.SamebitsError, match="cannot be rounded to e4m3"):
+        sb.matmul(a, a, gpu="h100", bias=1, out_dtype="e4m3", plan=sb.Plan(bias="rounded"))

@@ -148,3 +148,31 @@ def test_plans_are_named_as_for_matmul(run):
     assert [each["side"] for each in found["sides"]] == ["h100: one chain", "h100: slices of 1536"]
     run("shrink x.npy w.npy --transpose-b --plan chain,pytorch", 2)
     assert "needs --gpu" in run.err
+
+
+@pytest.mark.parametrize("base", ["h100", "mi300x"])
+def test_a_custom_fp32_unit_is_a_side_in_either_order(base):
+    unit = sb.unit(base, "fp32").replace(rounding="toward_zero")
+    for gpus in (["h100", unit], [unit, "h100"]):
+        found = sb.shrink(*operands("fp32"), gpu=gpus, dtype="fp32")
+        assert [sb.matmul(found.a, found.b, gpu=gpu, dtype="fp32") for gpu in gpus] == list(found.results)
+
+
+def test_the_plans_choose_the_formats():
+    wide, both = [plan.replace(out_dtype="fp32") for plan in (sb.Plan(), SLICED)], operands("bf16", m=2, n=2)
+    assert sb.shrink(*both, gpu="h100", plan=wide).results[0].dtype == np.float32
+    with pytest.raises(sb.SamebitsError, match="one plan gives fp32 and the other bf16"):
+        sb.shrink(*both, gpu="h100", plan=[wide[0], SLICED])
+    plans = [sb.Plan(conversion=each) for each in ("nearest_even", "toward_zero")]
+    assert len(sb.shrink(*operands("fp32"), gpu="h100", plan=plans).terms) == 1
+
+
+def test_sides_do_not_agree_on_what_one_cannot_compute(torch, tmp_path, run):
+    with sb.torch.emulate("a100"), sb.record(path := tmp_path / "run.safetensors"):
+        for dtype in (torch.float32, torch.bfloat16):
+            torch.ones(4, 4, dtype=dtype) @ torch.ones(4, 4, dtype=dtype)
+    with pytest.raises(sb.SamebitsError, match=r"agree on 1 product .* but 1 cannot be compared"):
+        sb.shrink(path, gpu="v100")
+    assert sb.shrink(path, gpu="v100", call=0) is None
+    run(f"shrink {path} --gpu v100 --transpose-b", 2)
+    assert "--transpose-b is for two matrices" in run.err

@@ -140,3 +140,21 @@ def test_a_kernel_that_cuts_to_tf32_is_told_its_plan():
     with pytest.raises(AssertionError, match='conversion="toward_zero"'):
         sb.testing.assert_matmul(d, a, b, gpu="h100", dtype="tf32")
     sb.testing.assert_matmul(d, a, b, gpu="h100", dtype="tf32", plan=sb.Plan(conversion="toward_zero"))
+
+
+@pytest.mark.parametrize("bias", [0.5, [0.5, 3]])
+def test_a_bias_may_be_python_numbers(bias):
+    a = np.float16([[1, 2], [3, 4]])
+    sb.testing.assert_matmul(d := sb.matmul(a, a, gpu="h100", bias=bias), a, a, gpu="h100", bias=bias)
+    with pytest.raises(AssertionError):
+        sb.testing.assert_matmul(d, a, a, gpu="h100", bias=0.25)
+
+
+def test_the_bound_is_that_of_a_custom_fp32_unit():
+    a, b = normal(seeded(1), (16, 16), "fp32"), normal(seeded(2), (16, 16), "fp32")
+    unit = sb.unit("h100", "tf32").replace(a="fp32", b="fp32", alignment_bits=14)
+    sb.testing.assert_within_bound(d := sb.matmul(a, b, gpu=unit), a, b, gpu=unit)
+    with pytest.raises(AssertionError):
+        sb.testing.assert_within_bound(d, a, b, gpu="h100")
+    with pytest.raises(sb.SamebitsError, match="no bound for mxfp8"):
+        sb.testing.assert_within_bound(d, a, b, dtype="mxfp8")

@@ -12,7 +12,7 @@ from samebits.formats.arrays import Array
 from samebits.formats.format import Format, as_format
 from samebits.gemm.products import unit_for
 from samebits.plans.call import Call, operation
-from samebits.plans.library import claimed_for, library_plan
+from samebits.plans.library import adapted, claimed_for, library_plan
 from samebits.plans.plan import Plan
 from samebits.plans.store import read_plans
 
@@ -28,7 +28,7 @@ def operands(a: str, b: str, dtype: str | None, transpose_b: bool) -> tuple[Arra
     return x, y.swapaxes(-1, -2) if transpose_b and y.ndim > 1 else y
 
 
-def bias(spec: str, hint: Format, shape: tuple[int, ...]) -> Array:
+def bias(spec: str, hint: Format | None, shape: tuple[int, ...]) -> Array:
     """Text cannot tell a vector from a column, which is how NumPy saves one."""
     values = read_matrix(spec, hint, note)
     is_text = locate(spec)[0].suffix.lower() not in (".npy", ".npz", ".safetensors", ".mat")
@@ -50,13 +50,13 @@ def call(
     return Call(op, max(m, 1), max(n, 1), max(k, 1), format, bias=bias, out_dtype=out_dtype, batch=max(count, 1))
 
 
-def plan(spec: str, gpu: str | None, call: Callable[[], Call]) -> Plan:
-    """A file of one plan fits any product, even one that PyTorch has no call for."""
+def plan(spec: str, gpu: str | None, call: Callable[[], Call], usual: bool = True) -> Plan:
+    """A file of one plan fits any product, even one that PyTorch has no call for. `usual` is as for `adapted`."""
     if spec == "pytorch":
-        return library_plan(call(), gpu or "")
+        return adapted(library_plan(call(), gpu or ""), usual=usual, scaled=False)
     found = Plan() if spec == "chain" else read_plans(spec)
     if not isinstance(found, Plan):
         if call() not in found:
             raise BadFile(f"{spec}: none of its {len(found):,} calls is {call()}; --transpose-b makes a call linear")
-        found = found[call()]
+        found = adapted(found[call()], usual=usual, scaled=False)
     return claimed_for(found, gpu) if gpu else found

@@ -58,7 +58,8 @@ def show(
     )
     if gpu:
         stored = Plans((call, claimed_for(plan, gpu)) for call, plan in stored.items())
-    _print([(call, stored.get(call) or library_plan(call, gpu or "h100"), {}) for call in calls], as_json)
+    gpu = gpu or next((plan.gpu for plan in stored.values() if plan.gpu), "h100")
+    _print([(call, stored.get(call) or library_plan(call, gpu), {}) for call in calls], as_json)
 
 
 def capture(

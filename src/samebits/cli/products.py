@@ -1,6 +1,7 @@
 """Commands that multiply the matrices in two files."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from samebits.documents import spelled
 from samebits.errors import BadValue
 from samebits.files.matrices import check_destination, locate, write_matrix
 from samebits.formats.arrays import Array
-from samebits.formats.format import FP32, as_format
+from samebits.formats.format import FP32, as_format, format_of
 from samebits.formats.scaling import held, quantized
 from samebits.gemm import comparing
 from samebits.gemm.exact import exact_product
@@ -50,17 +51,19 @@ def matmul(
     """Compute A @ B with a GPU's bits, as one ascending chain of its matrix instructions or by a plan."""
     x, y = inputs.operands(a, b, dtype, transpose_b)
     shape, chosen = result_shape(x.shape, y.shape), None
+    added = None if bias is None else inputs.bias(bias, as_format(dtype) if dtype else format_of(x.dtype), shape)
     if plan is None:
         unit = unit_for(x, y, gpu, dtype, accumulator=accumulator, instruction=instruction, k=k)
     elif (as_format(accumulator), instruction, k) != (FP32, None, None):
         raise BadValue("a plan chooses the instruction itself, so leave out --accumulator, --instruction and --k")
     else:
-        chosen = inputs.plan(plan, gpu, lambda: inputs.call(x, y, gpu, dtype, out_dtype, bias is not None, transpose_b))
+        vector = added is not None and y.ndim == 2 and added.shape in (shape[-1:], (1, *shape[-1:]))
+        call = functools.partial(inputs.call, x, y, gpu, dtype, out_dtype, vector, transpose_b)
+        chosen = inputs.plan(plan, gpu, call, usual=vector or added is None)
         unit = planned_unit(x, y, gpu, dtype, chosen)
     if output:
         sources = (a, b, bias, plan not in inputs.PLAN_WORDS and plan)
         check_destination(output, len(shape), (locate(spec)[0] for spec in sources if spec))
-    added = None if bias is None else inputs.bias(bias, unit.a, shape)
     with progress(f"multiplying as {gpu}"):
         how: dict[str, Any] = {"dtype": dtype, "out_dtype": out_dtype, "engine": engine, "threads": threads}
         d = np.asarray(sb.matmul(x, y, gpu=gpu if chosen else unit, bias=added, plan=chosen, **how))

@@ -119,6 +119,8 @@ def shrink(
     given: tuple[Any, Any] = first, second
     if second is not None and not (is_recording(Path(first)) or is_recording(Path(second))):
         given = inputs.operands(first, second, dtype, transpose_b)
+    elif transpose_b:
+        raise BadValue("--transpose-b is for two matrices; a recording has its own layouts")
     sides: dict[str, Any] = {"gpu": gpu and options.items(gpu, "--gpu"), "device": device}
     if plan:
         sides["plan"] = _plans(options.items(plan, "--plan"), sides["gpu"], given, dtype, out_dtype, transpose_b)

@@ -1,6 +1,7 @@
 """`explain`: reproduce a result, or say whether rounding could have made it."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ from samebits.compiled import in_default_fp_state
 from samebits.errors import BadValue
 from samebits.explaining.judging import judge
 from samebits.explaining.readings import readings
-from samebits.explaining.report import Explanation
+from samebits.explaining.report import Explanation, Fit
 from samebits.explaining.search import nearest_of, search
 from samebits.explaining.suspects import gpus_of, operand_formats, suspects, units_for
-from samebits.formats.format import FP32, as_format
+from samebits.formats.format import FP32, TF32, as_format
 from samebits.gemm.case import gather
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
@@ -58,7 +59,7 @@ def explain(
             raise BadValue(f"no unit takes {formats[0]} and {formats[1]} into fp32")
 
         found = [search(c, c.exact().product(), suspects(c, format, gpus), 1 / len(cases)) for c, format in cases]
-        fits, nearest = [fit for each in found for fit in each.fits], nearest_of(each.nearest for each in found)
+        fits, nearest = _distinct(fit for each in found for fit in each.fits), nearest_of(x.nearest for x in found)
         tried, unsettled = sum(each.tried for each in found), sum(each.unsettled for each in found)
         if fits:
             out = next(
@@ -67,3 +68,9 @@ def explain(
             return Explanation("reproduced", given.observed.size, out, tried, tuple(fits), nearest, unsettled)
         judgements = [judge(case, format, gpus, shape) for case, format in cases]
     return dataclasses.replace(min(judgements, key=lambda each: each.outside), tried=tried, nearest=nearest)
+
+
+def _distinct(fits: Iterable[Fit]) -> list[Fit]:
+    """The ordinary cores keep float32 whole, so their fits are found both as tf32 and as fp32."""
+    whole = (dataclasses.replace(x, dtype=FP32) if (x.dtype, x.unit.a) == (TF32, FP32) else x for x in fits)
+    return list({(x.gpus, x.unit, x.plan, x.dtype): x for x in whole}.values())

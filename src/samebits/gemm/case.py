@@ -1,5 +1,6 @@
 """A product's operands and a result that is claimed for them, in one shape, so that parts can be taken."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from samebits.errors import BadType, BadValue
-from samebits.formats.arrays import Array, differing, distinct
-from samebits.formats.casting import round_to, to_numbers
+from samebits.formats.arrays import Array, differing, distinct, is_literal
+from samebits.formats.casting import exactly, round_to, to_numbers
 from samebits.formats.format import E4M3, E8M0, FP32, FP64, TF32, Format, format_of
 from samebits.gemm.bounds import Exact
 from samebits.gemm.products import matmul
@@ -112,6 +113,9 @@ def gather(a: Any, b: Any, observed: Any, bias: Any, scale_a: Any, scale_b: Any)
     if scale_a is not None or scale_b is not None:
         given = (("scale_a", scale_a, (*batch, m, 1)), ("scale_b", scale_b, (*batch, 1, n)))
         scales = [fitted(1 if each is None else each, name, to, FP32) for name, each, to in given]
+    if bias is not None and is_literal(bias):
+        with contextlib.suppress(BadValue):  # as `matmul` takes it, if it loses nothing
+            bias = exactly(to_numbers(bias, "bias"), FP32, "bias", "")
     added = None if bias is None else fitted(bias, "bias", shape).reshape(whole)
     x, y = (np.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (x, y))
     return Case(x, y, d.reshape(whole), added, *scales), shape

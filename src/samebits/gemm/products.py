@@ -25,7 +25,7 @@ from samebits.gemm.operands import Operands
 from samebits.gemm.shapes import arrange, result_shape
 from samebits.plans.call import natural_output
 from samebits.plans.plan import Plan
-from samebits.plans.scheduling import ordinary_cores, schedule_of
+from samebits.plans.scheduling import fma_unit, schedule_of
 from samebits.units import catalog
 from samebits.units.catalog import Gpu, NoSuchInputs
 from samebits.units.unit import Unit
@@ -165,8 +165,8 @@ def planned_unit(a: Any, b: Any, gpu: Gpu, dtype: Any, plan: Plan, scale_a: Any 
         return unit_for(a, b, gpu, dtype, scale_a, **choices)
     units = catalog.units_of(gpu)
     if dtype is not None:
-        return ordinary_cores(as_format(dtype), as_format(dtype), units[0])
-    return ordinary_cores(_own_format(a, "a", gpu, units), _own_format(b, "b", gpu, units), units[0])
+        return fma_unit(as_format(dtype), as_format(dtype), units)
+    return fma_unit(_own_format(a, "a", gpu, units), _own_format(b, "b", gpu, units), units)
 
 
 def check_unit(unit: object) -> None:

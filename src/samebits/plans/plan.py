@@ -154,7 +154,8 @@ class Plan:
             words.append("on the ordinary cores")
         elif self.instruction or self.k:
             words.append(f"by {self.instruction or 'instructions'}{f' of k={self.k}' if self.k else ''}")
-        words += [f"with an {self.accumulator} accumulator"] * (self.accumulator != FP32)
+        if self.accumulator != FP32:
+            words.append(f"with {'a' if self.accumulator == BF16 else 'an'} {self.accumulator} accumulator")
         clauses = [" ".join(words)] + [f"the remainder over {self.k_tile} goes first"] * bool(self.k_tile)
         clauses += [f"tf32 {_CONVERSION_WORDS[self.conversion]}"] if self.conversion else []
         clauses += [_BIAS_WORDS[self.bias]] if self.bias != "sum" else []

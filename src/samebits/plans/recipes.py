@@ -44,7 +44,7 @@ def plan_of(recipe: Recipe, call: Call) -> Plan:
     lengths = (call.k, kept[0].size) if kept else (call.k,)
     if tile and k and len(kept) < 2 and all(n % k == 0 or (n < tile and n == call.k) for n in lengths):
         tile = None
-    idle = not call.bias or (call.out_dtype == FP32 if recipe.bias == "rounded" else not kept)
+    idle = not call.bias or (call.out_dtype.word.itemsize != 2 if recipe.bias == "rounded" else not kept)
     return Plan(
         tuple(kept),
         instruction,

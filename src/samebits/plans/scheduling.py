@@ -38,6 +38,12 @@ def ordinary_cores(a: Format, b: Format, neighbour: Unit) -> Unit:
     return _fma(FP32 if a == TF32 else a, FP32 if b == TF32 else b, neighbour.edges.nan, neighbour.architecture)
 
 
+def fma_unit(a: Format, b: Format, units: Sequence[Unit]) -> Unit:
+    """The GPU's own, which a unit file may have changed; or else the ordinary one."""
+    wanted = ("fma", *(FP32 if each == TF32 else each for each in (a, b)))
+    return next((u for u in units if (u.instruction, u.a, u.b) == wanted), None) or ordinary_cores(a, b, units[0])
+
+
 def schedule_of(plan: Plan, unit: Unit, k: int, out: Format, bias: bool, scaling: Scaling | None) -> Schedule | None:
     """None if it is what an engine does with no plan."""
     place = plan.bias if bias else None
@@ -45,6 +51,8 @@ def schedule_of(plan: Plan, unit: Unit, k: int, out: Format, bias: bool, scaling
         return None
     if unit.a.scale or unit.accumulator == FP64:
         raise BadValue(f"{unit.a} runs only as one ascending chain, with the bias last")
+    if place == "rounded" and out.word.itemsize == 1:
+        raise BadValue(f"the sum cannot be rounded to {out} before the bias is added; only to 16 bits or more")
     if scaling and place in ("start", "first", "last"):
         raise BadValue("scales cannot follow a bias that the plan adds before the sum is complete")
     write = _remembered if k <= _CACHED_TERMS else _written

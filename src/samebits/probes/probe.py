@@ -42,7 +42,8 @@ def probe(
     """
     check_range("seed", plain(seed), 0, 1 << 128)
     if isinstance(fn, Unit):
-        if any(each is not None for each in (dtype, b_dtype, k, tile)):
+        other_accumulator = as_format(accumulator) not in (FP32, fn.accumulator)
+        if other_accumulator or any(each is not None for each in (dtype, b_dtype, k, tile)):
             raise BadValue("a Unit has its own formats and sizes, so it takes only a seed")
         return probe_device(Simulated(fn), seed)
     if not callable(fn):

@@ -11,9 +11,9 @@ from samebits.errors import BadValue
 from samebits.formats.arrays import differing, to_numpy
 from samebits.formats.casting import cast
 from samebits.formats.format import FP32, TF32, as_format, format_of
-from samebits.gemm.products import unit_for
+from samebits.gemm.products import planned_unit
 from samebits.gemm.shapes import result_shape
-from samebits.plans.call import Call, operation
+from samebits.plans.call import Call, natural_output, operation
 from samebits.plans.library import assumed_plan
 from samebits.plans.plan import Plan
 from samebits.recordings.aligning import Piece
@@ -23,6 +23,7 @@ from samebits.recordings.pairing import UNLIKE_INPUTS, Pairing
 from samebits.recordings.recording import Recording
 from samebits.recordings.sides import Side, dense
 from samebits.units.catalog import Gpu
+from samebits.wording import amount
 
 Path = str | os.PathLike[str]
 
@@ -46,12 +47,15 @@ class Choice(NamedTuple):
     def named(self) -> int:
         return max(len(self.gpus), len(self.plans)) + bool(self.device)
 
-    def sides(self, setup: Setup, usual: Plan | None = None) -> list[Side]:
-        """A recording's own device is the first, unless two are named."""
+    def sides(self, setup: Setup, chained: bool = False) -> list[Side]:
+        """A recording's own device is the first, unless two are named. If `chained`, no plan means one chain."""
         found = [own_side(setup)] if self.named < 2 else []
         for i in range(self.named - bool(self.device)):
             gpu = self.gpus[i % len(self.gpus)] if self.gpus else None
-            found.append(Side(setup, model(setup, gpu, self.plans[i % len(self.plans)] if self.plans else usual)))
+            plan = self.plans[i % len(self.plans)] if self.plans else None
+            if chained and gpu and not plan:
+                plan = assumed_plan(setup.call, gpu) if setup.call.dtype == FP32 else Plan()
+            found.append(Side(setup, model(setup, gpu, plan)))
         return found + [Side(setup, device=self.device or "")] * bool(self.device)
 
 
@@ -64,19 +68,23 @@ def in_recording(path: Path, choice: Choice, number: int | None) -> Found | None
         raise BadValue("name one or two sides: a GPU or a plan for each model, or a live device")
     with Recording(path) as recording:
         recording.verify()
-        tried, reason = 0, "it holds no product" if number is None else f"it has no call {number}"
+        tried, skipped = 0, []
         for entry, product, setup in recording.products():
             if number in (None, product.number):
                 try:
                     sides = choice.sides(setup)
                 except BadValue as error:
-                    reason = f"{entry}: {error}"
+                    skipped.append(f"{entry}: {error}")
                     continue
                 tried, piece = tried + 1, Piece(recording.arrays(product), (*places(product),))
                 if found := _one_output(sides, [piece, piece], [product.lines] * 2, str(entry)):
                     return found
         if not tried:
+            reason = skipped[-1] if skipped else "it holds no product" if number is None else f"it has no call {number}"
             raise BadValue(f"nothing in {recording.path} can be compared: {reason}")
+        if skipped:
+            agreed = f"the sides agree on {amount(tried, 'product')} of {recording.path}"
+            raise BadValue(f"{agreed}, but {len(skipped):,} cannot be compared, such as {skipped[0]}")
     return None
 
 
@@ -106,7 +114,12 @@ def in_matrices(a: Any, b: Any, choice: Choice, dtype: Any, out_dtype: Any) -> F
     result_shape(x.shape, y.shape)
     if not (x.size and y.size):
         return None
-    format = unit_for(x, y, choice.gpus[0], None).a if dtype is None else as_format(dtype)
+    first = choice.plans[0] if choice.plans else Plan()
+    format = planned_unit(x, y, choice.gpus[0], None, first).a if dtype is None else as_format(dtype)
+    if out_dtype is None and choice.plans:
+        out_dtype, *others = dict.fromkeys(plan.out_dtype or natural_output(format) for plan in choice.plans)
+        if others:
+            raise BadValue(f"one plan gives {out_dtype} and the other {others[0]}; choose one with out_dtype")
     if dtype is not None:
         x, y = (cast(each, FP32 if format == TF32 else format) for each in (x, y))
     x, y = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
@@ -115,9 +128,8 @@ def in_matrices(a: Any, b: Any, choice: Choice, dtype: Any, out_dtype: Any) -> F
     arrays: Arrays = {"a": x, "b": y}
     setup = _setup(arrays, format, out_dtype)
     arrays |= {role: np.ones((1, 1, 1), np.float32) for role in setup.layouts.keys() - arrays.keys()}
-    chain = assumed_plan(setup.call, choice.gpus[0]) if format == FP32 else Plan()
     piece = Piece(arrays, np.ix_(*map(range, (setup.call.batch, setup.call.m, setup.call.n))))
-    return _one_output(choice.sides(setup, None if choice.device else chain), [piece, piece], [(), ()], "a @ b")
+    return _one_output(choice.sides(setup, chained=not choice.device), [piece, piece], [(), ()], "a @ b")
 
 
 def _setup(arrays: Arrays, format: Any, out_dtype: Any) -> Setup:

@@ -60,7 +60,8 @@ def _confirmed(plan: Plan, rerun: Rerun) -> Plan:
             ]
             arrays[role] = round_to(rng.standard_normal(shape), as_format(x.dtype))
         seen.append((arrays, rerun.compute(arrays, [(*range(size),) for size in sizes])))
-    for place in (plan.bias, *(("rounded",) if is_scaled(setup) else get_args(BiasPlace))):
+    scaled: tuple[BiasPlace, ...] = ("rounded",) * (setup.call.out_dtype.word.itemsize > 1)
+    for place in (plan.bias, *(scaled if is_scaled(setup) else get_args(BiasPlace))):
         found = model(setup, plan=dataclasses.replace(plan, bias=place))
         if not any(differing(found.compute(setup, arrays), d).any() for arrays, d in seen):
             return found.plan

@@ -134,13 +134,15 @@ def assert_within_bound(
 def _beyond(case: Case, shape: tuple[int, ...], gpu: Gpu | None, dtype: Any, slices: int) -> str | None:
     if dtype is None and case.a.dtype == case.b.dtype and format_of(case.a.dtype) in (FP32, FP64):
         dtype = format_of(case.a.dtype)
+    if dtype and dtype.scale:
+        raise BadValue(f"there is no bound for {dtype}, or any other block-scaled format")
     formats = (dtype, dtype) if dtype else (as_format(case.a.dtype), as_format(case.b.dtype))
     every = [unit for each in catalog.architectures() for unit in each.units]
     if gpu is None:
         units = [u for u in every if (u.a, u.b) == formats and u.accumulator in (FP32, FP64)]
     else:
-        catalog.units_of(gpu)
-        units = [] if dtype == FP32 else [unit_for(case.a, case.b, gpu, dtype)]
+        wide = [u for u in catalog.units_of(gpu) if u.a == u.b == FP32]
+        units = wide if dtype == FP32 else [unit_for(case.a, case.b, gpu, dtype)]
     if dtype != FP64:
         units.append(ordinary_cores(formats[0], formats[1], every[0]))
     out = as_format(case.observed.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 
 from samebits.compiled import in_default_fp_state
 from samebits.engines.choose import thread_count
+from samebits.errors import BadValue
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP32, Format
@@ -44,6 +45,8 @@ def unit_for(gpu: Gpu, instruction: str | None, a: Format, b: Format, depth: Any
     """The one with the longest K that divides the depth."""
     offered = catalog.units_of(gpu)
     usual = catalog.choose(gpu, offered, a, b, instruction=instruction)
+    if usual.accumulator != FP32:
+        raise BadValue(f"tile programs sum in fp32, but {usual.name} sums in {usual.accumulator}")
     alike = (
         x for x in offered if (x.instruction, x.a, x.b, x.accumulator) == (usual.instruction, usual.a, usual.b, FP32)
     )

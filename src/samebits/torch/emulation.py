@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from samebits.checks import check_choice, plain
 from samebits.errors import BadValue
 from samebits.formats.format import BF16, FP16, FP32, FP64, TF32
 from samebits.gemm import blas
@@ -45,6 +46,7 @@ def emulate(gpu: Gpu, plans: PlanSource | Plan = None, *, batch_invariant: bool 
         plans: Captured plans or the path of their file, which come before `plan_for`'s. One Plan is used for all.
         batch_invariant: Use one chain for every shape, so that a row's products do not depend on the other rows.
     """
+    check_choice("batch_invariant", plain(batch_invariant), (False, True))
     if batch_invariant and plans is not None and not isinstance(plans, Plan):
         raise BadValue("batch_invariant pins one plan for all shapes, so plans can only be that one Plan")
     mode = Mode(gpu, plans if isinstance(plans, Plan) else as_plans(plans), batch_invariant)
