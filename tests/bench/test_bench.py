@@ -31,6 +31,9 @@ class Host:
         job()
         return job
 
+    def wait(self):
+        pass
+
     def interleaved(self, jobs, rounds, rng, meanwhile=None):
         for job in jobs:
             job()
@@ -43,10 +46,10 @@ class Host:
         return {"device": "a host"}
 
 
-def measured(suite, shape, function, which=0):
+def measured(suite, shape, function, which=0, graphs=True):
     problem = suites.problems(suite, [shape])[which]
-    host = Host()
-    return harness.measure(host, suite, problem, suites.contenders(problem, "h100", "cpu", function), rounds=3, seed=1)
+    host, contenders = Host(), suites.contenders(problem, "h100", "cpu", function)
+    return harness.measure(host, suite, problem, contenders, rounds=3, seed=1, graphs=graphs)
 
 
 def test_a_known_plan_passes_by_bits_and_another_by_the_bound():
@@ -123,11 +126,22 @@ def test_a_wide_bound_lets_nothing_wrong_through(torch):
     assert measured("fp8", (32, 32, 8192), lambda a, b: (a.float() @ b.float()).bfloat16()).timings[0].check == "bound"
 
 
-def test_a_function_may_reuse_its_output_or_fail_late(torch):
-    out, calls = torch.empty(32, 32, dtype=torch.bfloat16), iter(range(6))
+def test_a_function_may_reuse_its_output(torch):
+    out = torch.empty(32, 32, dtype=torch.bfloat16)
     assert measured("layers", (32, 32, 64), lambda a, b: torch.mm(a, b, out=out)).timings[0].check != "failed"
-    yours, ours, _ = measured("layers", (32, 32, 64), lambda a, b: [next(calls), a @ b][1]).timings
-    assert (yours.check, "StopIteration" in yours.detail, len(ours.seconds)) == ("failed", True, 3)
+
+
+@pytest.mark.parametrize(("graphs", "good_calls"), [(True, 4), (False, 4), (False, 7), (False, 11)])
+def test_a_function_may_fail_late(graphs, good_calls):
+    """A graph's replay calls no Python, so with graphs the last chance to fail is the capture."""
+    calls = iter(range(good_calls))
+
+    def function(a, b):
+        next(calls)
+        return sb.matmul(a, b, gpu="h100")
+
+    yours, ours, _ = measured("layers", (32, 32, 64), function, graphs=graphs).timings
+    assert (yours.check, "StopIteration" in yours.detail, yours.seconds, len(ours.seconds)) == ("failed", True, (), 3)
 
 
 def test_our_own_kernel_must_match_in_every_bit(monkeypatch):
