@@ -76,7 +76,7 @@ def test_one_plan_says_what_becomes_of_float32(run):
         assert run("matmul x.npy one.npy --gpu h100 --plan p.json --json")["values"] == [[value]]
 
 
-@pytest.mark.parametrize("shape", [(255,), (127, 255), (127, 1)])
+@pytest.mark.parametrize("shape", [(255,), (1, 255), (127, 255), (127, 1)])
 def test_a_bias_of_any_shape_is_added_as_by_pytorch(run, torch, shape):
     x, y, c = (normal(seeded(i), each, "fp16") for i, each in enumerate([(127, 1001), (1001, 255), shape]))
     np.savez("big.npz", x=x, y=y, c=c)
@@ -84,6 +84,15 @@ def test_a_bias_of_any_shape_is_added_as_by_pytorch(run, torch, shape):
     with sb.torch.emulate("h100"):
         expected = torch.addmm(*map(torch.from_numpy, (c, x, y)))
     assert_same_bits(np.load("d.npy"), expected.numpy())
+
+
+def test_a_bias_in_one_line_of_text_is_a_vector(run):
+    x, y, c = (normal(seeded(i), each, "fp16") for i, each in enumerate([(127, 1001), (1001, 255), 255]))
+    np.savez("big.npz", x=x, y=y)
+    np.savetxt("c.csv", c[None].astype(np.float64), delimiter=",")
+    run("matmul big.npz:x big.npz:y --bias c.csv --dtype fp16 --gpu h100 --plan pytorch -o d.npy")
+    plan = sb.plan_for("mm", 127, 255, 1001, "fp16", gpu="h100", bias=True)
+    assert_same_bits(np.load("d.npy"), sb.matmul(x, y, gpu="h100", bias=c, plan=plan))
 
 
 def test_a_files_gpu_is_the_default_for_shapes_that_it_lacks(run):

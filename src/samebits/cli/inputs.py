@@ -29,10 +29,13 @@ def operands(a: str, b: str, dtype: str | None, transpose_b: bool) -> tuple[Arra
 
 
 def bias(spec: str, hint: Format | None, shape: tuple[int, ...]) -> Array:
-    """Text cannot tell a vector from a column, which is how NumPy saves one."""
-    values = read_matrix(spec, hint, note)
-    is_text = locate(spec)[0].suffix.lower() not in (".npy", ".npz", ".safetensors", ".mat")
-    if not is_text or values.shape != (*shape[-1:], 1):
+    """Text and MATLAB cannot tell a vector from a row, nor text from a column, which is how NumPy saves one."""
+    values, suffix = read_matrix(spec, hint, note), locate(spec)[0].suffix.lower()
+    if suffix in (".npy", ".npz", ".safetensors"):
+        return values
+    if values.shape == (1, *shape[-1:]):
+        return values.ravel()
+    if suffix == ".mat" or values.shape != (*shape[-1:], 1):
         return values
     note(f"{spec}: its {len(values)} values are taken as one for each column of the result")
     return values.ravel()

@@ -57,7 +57,7 @@ def matmul(
     elif (as_format(accumulator), instruction, k) != (FP32, None, None):
         raise BadValue("a plan chooses the instruction itself, so leave out --accumulator, --instruction and --k")
     else:
-        vector = added is not None and y.ndim == 2 and added.shape in (shape[-1:], (1, *shape[-1:]))
+        vector = added is not None and y.ndim == 2 and added.shape == shape[-1:]
         call = functools.partial(inputs.call, x, y, gpu, dtype, out_dtype, vector, transpose_b)
         chosen = inputs.plan(plan, gpu, call, usual=vector or added is None)
         unit = planned_unit(x, y, gpu, dtype, chosen)
