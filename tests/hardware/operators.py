@@ -209,7 +209,7 @@ def experts(r):
 
 
 def unchecked(r):
-    """Operators and forms that follow PyTorch's source, and have no recording yet."""
+    """Losses, and rarer operators and forms. The name seeds their recorded calls."""
     rows, classes = r.size(1, 20000), r.size(2, 40)
     labels = torch.tensor([r.choice([-100, *range(classes)]) for _ in range(rows)], device=r.device)
     x = r.view(1 << 17)
@@ -218,7 +218,8 @@ def unchecked(r):
     calls = """
         F.cross_entropy(y, i); F.cross_entropy(y, i, reduction='sum'); F.cross_entropy(y, i, reduction='none');
         x.log().nansum(d); x.log().nansum(); F.prelu(y, w); F.interpolate(image.abs().to(torch.uint8), n);
-        F.interpolate(image[0], None, 1.02); x.round().sort(dim=d, stable=True, descending=True)
+        F.interpolate(image[0], None, 1.02); x.round().sort(dim=d, stable=True, descending=True);
+        10000 ** w[0]
     """
     return r.choice(calls.split(";")).strip(), names
 

@@ -104,11 +104,11 @@ def test_no_real_output_is_impossible_even_with_no_plan_to_try(monkeypatch):
         assert found.verdict == "plausible", (case, found)
 
 
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("number", range(24))
 def test_other_ways_to_issue_a_product(torch, number):
     from tests.hardware import variants
 
     case = json.loads(variants.RECORDED.read_text())[number]
     plans = {build(sb.Call, call): plan_from(plan) for call, plan in case["plans"]}
     with sb.torch.emulate("h100", plans):
-        assert variants.hashes(number, variants.SHAPES[number]) == case["hashes"]
+        assert variants.hashes(number) == case["hashes"]

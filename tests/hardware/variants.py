@@ -18,10 +18,17 @@ from tests.hardware.calls import operand
 
 RECORDED = Path(__file__).parent / "data" / "h100-variants.json"
 SHAPES = [(8, 768, 3072), (127, 255, 1001), (64, 1000, 768), (128, 256, 768), (2, 256, 1001), (33, 1001, 768)]
+SHAPES += [(1, 200, 64), (1, 64, 200), (37, 37, 64), (256, 256, 128), (1, 333, 128), (50, 64, 50)]  # as in attention
+CASES = [(shape, (torch.bfloat16, torch.float16)[number % 2]) for number, shape in enumerate(SHAPES)]
+CASES += [(shape, torch.float32) for shape in SHAPES]
 
 
 def column_major(x, w):
-    return x.new_empty(len(w), len(x)).T
+    return x.new_empty(len(w), len(x)).T if len(x) > 1 else None  # PyTorch 2.11 fails on one such row
+
+
+def batch_of(x):
+    return torch.stack([x, x.flip(0), x.flip(1), -x])
 
 
 VARIANTS = {
@@ -32,6 +39,10 @@ VARIANTS = {
     "alpha": lambda x, w, c: torch.addmm(c, x, w.T, alpha=0.25),
     "beta": lambda x, w, c: torch.addmm(c, x, w.T, beta=0.5),
     "baddbmm of one": lambda x, w, c: torch.baddbmm(c[0], x[None], w.T[None]),
+    "baddbmm of rows": lambda x, w, c: torch.baddbmm(batch_of(c[:1]), batch_of(x), batch_of(w).mT, alpha=0.3),
+    "baddbmm of matrices": lambda x, w, c: torch.baddbmm(batch_of(c), batch_of(x), batch_of(w.T)),
+    "baddbmm with beta": lambda x, w, c: torch.baddbmm(batch_of(c), batch_of(x), batch_of(w.T), alpha=0.3, beta=0.7),
+    "baddbmm that only scales": lambda x, w, c: torch.baddbmm(c, batch_of(x), batch_of(w).mT, alpha=0.3, beta=0),
     "mm into a column-major result": lambda x, w, c: torch.mm(x, w.T, out=column_major(x, w)),
     "addmm into a column-major result": lambda x, w, c: torch.addmm(c[0], x, w.T, out=column_major(x, w)),
     "mv": lambda x, w, c: w @ x[0],
@@ -40,9 +51,8 @@ VARIANTS = {
 }
 
 
-def hashes(number, shape, device="cpu"):
-    m, n, k = shape
-    dtype = (torch.bfloat16, torch.float16)[number % 2]
+def hashes(number, device="cpu"):
+    (m, n, k), dtype = CASES[number]
     made = (
         operand(3 * number + i, range(rows), range(columns))
         for i, (rows, columns) in enumerate([(m, k), (n, k), (m, n)])
@@ -51,15 +61,15 @@ def hashes(number, shape, device="cpu"):
     return {name: sha256(to_numpy(variant(x, w, c), name))[:16] for name, variant in VARIANTS.items()}
 
 
-def captured(number, shape):
+def captured(number):
     with sb.torch.emulate("h100") as run:
-        hashes(number, shape, "cuda")
+        hashes(number, "cuda")
     return sb.capture_plans(run.calls)
 
 
 if __name__ == "__main__":
     cases = []
-    for number, shape in enumerate(SHAPES):
-        plans = [[to_data(call), to_data(plan)] for call, plan in captured(number, shape).items()]
-        cases.append(json.dumps({"plans": plans, "hashes": hashes(number, shape, "cuda")}))
+    for number in range(len(CASES)):
+        plans = [[to_data(call), to_data(plan)] for call, plan in captured(number).items()]
+        cases.append(json.dumps({"plans": plans, "hashes": hashes(number, "cuda")}))
     Path(sys.argv[1], RECORDED.name).write_text("[\n" + ",\n".join(cases) + "\n]\n")

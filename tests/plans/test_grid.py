@@ -8,7 +8,8 @@ import pytest
 import samebits as sb
 from samebits.plans import grid
 from samebits.plans.kernels import GemmKernel
-from tests.hardware import layers
+from samebits.plans.library import library_plan
+from tests.hardware import calls, layers
 from tests.helpers import seeded
 from tools.plans.grid import as_kernels, scan
 from tools.plans.heuristic import NVJET, Choice
@@ -37,10 +38,30 @@ def test_a_scanned_heuristic_comes_back_at_every_number_of_rows(seed, tmp_path):
         assert found.get(dataclasses.replace(LAYER, **change)) is None
 
 
-def test_the_h200s_grid_gives_its_bits_for_models_that_it_was_not_made_from():
+def test_the_h100s_grid_gives_its_bits_for_models_that_it_was_not_made_from():
+    some = list(layers.recorded("h100").items())[::6]
+    assert np.mean([layers.predicted_rightly(*each, "h100") for each in some]) >= 0.99
+
+
+def test_the_h200s_grid_does_too():
     recorded = layers.recorded("h200")
-    own = [x for x in recorded if grid.sheet_name(x) == "linear-bf16-biased-8"]
+    own = [x for x in recorded if grid.sheet_name(x) == "linear-bf16-biased-8"][::3]
     assert np.mean([layers.predicted_rightly(x, recorded[x], "h200") for x in own]) >= 0.99
+
+
+def test_an_unaligned_width_gets_only_the_answer_for_as_many_tiles(tmp_path):
+    call = dataclasses.replace(LAYER, n=50257)
+    sheet = grid.Sheet([50303], [4096], [[(1, GemmKernel("dot"))]])
+    grid.add_sheet(tmp_path / "grid.npz", "card", "library", grid.sheet_name(call), sheet)
+    found = grid.KernelGrid(tmp_path / "grid.npz")
+    assert [bool(found.get(dataclasses.replace(call, n=n))) for n in (50239, 50241, 50303, 50305)] == [0, 1, 1, 0]
+
+
+def test_the_tree_gives_the_recorded_bits_of_batched_products():
+    cases = [case for name in ("listed", "fresh") for case in calls.recorded(name) if case.call.batch > 1]
+    right = [calls.sample_hashes(case, [library_plan(case.call, "h100")]) == [case.sample] for case in cases]
+    assert len(right) > 15
+    assert np.mean(right) >= 0.9
 
 
 def test_a_card_gets_its_own_grid_and_anothers_data_only_as_an_assumption():

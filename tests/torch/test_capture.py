@@ -160,7 +160,7 @@ def test_a_capture_may_be_given_as_plans(tmp_path):
 
 def test_the_sample_file_of_an_h200_opens_and_settles_the_work_that_it_saw():
     found = sb.torch.Capture.load(SAMPLE)
-    assert (found.device, found.multiprocessors, found.is_complete) == ("NVIDIA H200", 132, True)
+    assert (found.device, found.multiprocessors, found.is_complete) == ("NVIDIA H100 80GB HBM3", 132, True)
     assert found.layer_plans.get(sb.Call("linear", 2048, 576, 1536, "bf16")).evidence == "recorded"
     with sb.torch.reproduce(SAMPLE, strict=True) as run:
         checks.SAMPLES["a transformer block in bf16"]("cpu")

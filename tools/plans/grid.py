@@ -23,6 +23,11 @@ from tools.plans.heuristic import NVJET, Choice, Heuristic
 _TILE_ROWS = 8  # the fewest rows of an nvjet tile; a multiple often gets another kernel than its neighbours
 _MOST_ROWS = 1 << 13
 _LANES_BY_SIZE = 10  # the option of gemvNSP, whose number of lanes depends on N
+_VOCABULARIES = [
+    *(28996, 30522, 32001, 32100, 49155, 50257, 50265, 50277, 51865, 51866, 58101, 64001, 65001, 92553, 100277),
+    *(105879, 119547, 122753, 128100, 128257, 151646, 151665, 151669, 200019, 250002, 250027, 256001, 256206, 262145),
+]
+"""Common sizes of vocabulary that are not multiples of 8. Each stands for its whole block of 64."""
 
 
 def sizes(*stretches):
@@ -34,19 +39,25 @@ def sizes(*stretches):
 
 
 def sheets():
-    """Yield a call of each sheet, with the sheet's Ns and Ks."""
+    """Yield a call of each sheet, with the sheet's Ns and Ks. Aligned fp16 calls use the sheets of bf16."""
     wide = sizes((8, 32), (64, 8192), (128, 16384), (256, 32768), (1024, 65536))
     deep = sizes((512, 2048), (64, 8192), (128, 16384), (256, 32768), (1024, 65536))
-    small = sizes((8, 64), (64, 3072), (128, 5120), (1024, 65536))
+    small = sizes((8, 64), (64, 3072), (128, 5120), (256, 8192), (1024, 65536))
     hidden = sizes((64, 1024), (128, 2048), (256, 5120), (1024, 8192))
-    heads_and_vocabularies = sizes((8, 128), (128, 1024), (1024, 65536), (8192, 270336))
-    for bias, dtype in itertools.product((False, True), ("bf16", "fp16", "fp32")):
-        ns, ks = (small, small[7 : small.index(5120) + 1]) if dtype == "fp32" else (wide, deep)
-        yield Call("linear", 1, ns[0], ks[0], dtype, bias=bias), ns, ks
-        yield Call("mm", 1, ns[0], ks[0], dtype, bias=bias), *([x for x in each if x % 128 == 0] for each in (ns, ks))
-        for short in (1, 2, 4):
-            ns = [n - short for n in heads_and_vocabularies]
-            ns = [1, 3, 5, *ns] if short == 1 else [2, *ns] if short == 2 else ns
+    ends = sorted({*sizes((8, 64), (64, 1024)), *(n + -n % grid.NARROWEST_TILE for n in _VOCABULARIES)})
+    for bias, dtype in itertools.product((False, True), ("bf16", "fp32", "fp16")):
+        if dtype != "fp16":
+            ns, ks = (small, [k for k in small if 64 <= k <= 8192]) if dtype == "fp32" else (wide, deep)
+            if bias:  # the largest models have none
+                ns, ks = ([size for size in each if size <= 32768] for each in (ns, ks))
+            yield Call("linear", 1, ns[0], ks[0], dtype, bias=bias), ns, ks
+            if bias:  # GPT-2 and its kin store their weights the other way
+                ns, ks = ([size for size in each if size % 64 == 0 and size <= 8192] for each in (ns, ks))
+            elif dtype == "bf16":
+                ns, ks = ([size for size in each if size % 128 == 0] for each in (ns, ks))
+            yield Call("mm", 1, ns[0], ks[0], dtype, bias=bias), ns, ks
+        for short, fewest in ((1, [1, 3, 5]), (2, [2]), (4, [])):
+            ns = [*fewest, *(end - short for end in ends)]
             yield Call("linear", 1, ns[0], grid.ALIGNMENT, dtype, bias=bias), ns, hidden
 
 

@@ -1,8 +1,8 @@
 """Record on a GPU what `plan_for` knows.
 
 `python -m tools.plans.record table FILE` captures the calls of shapes.py that the table in FILE lacks, or all of
-them if it is for another GPU or library. `python -m tools.plans.record survey FILE SECONDS` notes the kernels of as
-many random calls as there is time for, which is what fit.py learns from.
+them if it is for another GPU or library. `python -m tools.plans.record survey FILE SECONDS [batched]` notes the kernels
+of as many random calls as there is time for, which is what fit.py learns from.
 """
 
 import collections
@@ -24,7 +24,7 @@ from samebits.capture.live import CallRefused, Live
 from samebits.capture.session import captured
 from samebits.plans import table
 from samebits.plans.kernels import plan_of
-from tools.plans.shapes import attention_call, random_call, table_calls
+from tools.plans.shapes import batched_call, random_call, table_calls
 
 WORKERS = 14
 LOGS = Path(tempfile.gettempdir())
@@ -80,10 +80,10 @@ def profiled_kernels(calls):
     return live.name, live.library, [kernels[call] for call in calls]
 
 
-def survey(seed, deadline):
+def survey(seed, deadline, is_batched):
     live, rng, rows = Logged(), np.random.default_rng(seed), []
     while time.time() < deadline:
-        calls = [attention_call(rng) if i % 2 else random_call(rng, ragged=i % 5 < 3) for i in range(1000)]
+        calls = [batched_call(rng) if is_batched else random_call(rng, ragged=i % 5 < 3) for i in range(1000)]
         for call, launches in zip(calls, live.launches(calls), strict=True):
             if call in live.settings and (recipes := recipes_for(call, launches)):
                 try:
@@ -113,8 +113,8 @@ def record_table(pool, path):
     print(f"{len(found)} calls confirmed", *reasons.most_common(), sep="\n", flush=True)
 
 
-def record_survey(pool, path, seconds):
-    jobs = [(seed, time.time() + float(seconds)) for seed in range(WORKERS)]
+def record_survey(pool, path, seconds, kind=""):
+    jobs = [(seed, time.time() + float(seconds), kind == "batched") for seed in range(WORKERS)]
     keys, recipes, tiles = zip(*(row for rows in pool.starmap(survey, jobs, 1) for row in rows), strict=True)
     kinds = {}
     kind = [

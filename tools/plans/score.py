@@ -4,11 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from samebits.plans.library import assumed_plan
-from samebits.plans.model import KernelPredictor
+from samebits.plans.library import assumed_plan, library_plan
 from tests.hardware import calls, layers
-
-MODEL = calls.CALLS.parents[3] / "src/samebits/plans/data/h100/model.npz"
 
 
 def score_layers(gpu):
@@ -26,15 +23,15 @@ def score_layers(gpu):
 def main():
     for file in sorted(layers.DATA.glob("*-layers.jsonl")):
         score_layers(file.name.partition("-")[0])
-    model, rows = KernelPredictor(MODEL, MODEL.parent.name), defaultdict(list)
+    rows = defaultdict(list)
     for name in ("listed", "fresh"):
         for case in calls.recorded(name):
-            plans = [assumed_plan(case.call, "h100").replace(splits=()), model.predict(case.call)]
+            plans = [assumed_plan(case.call, "h100").replace(splits=()), library_plan(case.call, "h100")]
             right = [each == case.sample for each in calls.sample_hashes(case, plans + [case.plan] * bool(case.plan))]
             kinds = ["ragged" if case.id % 2 else "layers", case.call.dtype.name] if name == "fresh" else []
             for row in (name, *(f"fresh, {kind}" for kind in kinds)):
                 rows[row].append([*right, False][:3])
-    print(f"{'calls':20}{'one chain':>11}{'predicted':>11}{'captured':>11}")
+    print(f"{'calls':20}{'one chain':>11}{'plan_for':>11}{'captured':>11}")
     for row, right in sorted(rows.items()):
         print(f"{f'{len(right)} {row}':20}" + "".join(f"{share:11.1%}" for share in np.mean(right, 0)))
 

@@ -90,6 +90,17 @@ def random_call(rng: np.random.Generator, ragged: bool) -> Call:
     return Call(pick("mm", "linear"), m, n, k, dtype, **how)
 
 
+def batched_call(rng: np.random.Generator) -> Call:
+    """Mostly the products of eager attention, but one call in five has any sizes."""
+    if rng.random() < 0.2:
+        m, n, k, batch = (int(np.exp(rng.uniform(0, np.log(most)))) for most in (2048, 4096, 4096, 512))
+        grain, dtype = int(rng.choice([1, 8, 64])), str(rng.choice(["bf16", "fp16", "fp32", "tf32"]))
+        n, k, op = n + -n % grain, k + -k % grain, ("mm", "linear")[rng.integers(2)]
+        if (batch + 1) * max(m * n, n * k, m * k) < 1e8:
+            return Call(op, m, n, k, dtype, batch=batch + 1, transposed_a=bool(rng.random() < 0.1))
+    return attention_call(rng)
+
+
 def attention_call(rng: np.random.Generator) -> Call:
     """One of the two batched products of eager attention, in a step of decoding or in a prefill."""
 

@@ -113,10 +113,6 @@ class Prelu(Elementwise):
         self.promote("self", "weight")
         self.define(_leaky_relu, "self", "weight")
 
-    def choose(self, target: Target) -> Recipe:
-        target.check_cuda()
-        return Recipe(evidence=target.evidence(checked_on=[]))
-
 
 def _log_sigmoid(x: Real) -> Real:
     return where(x < 0, x, 0) - log1p(exp(-abs(x)))

@@ -8,7 +8,7 @@ import numpy as np
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.numbers import cast, float_format
-from samebits.ops.base.operator import Operator, Recipe, Target
+from samebits.ops.base.operator import CHECKED_ON, Operator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
 from samebits.reductions.tree import Fold, halving_tree
 from samebits.scalar.formulas import evaluate
@@ -38,7 +38,7 @@ class NegativeLogLikelihood(Operator[Recipe]):
 
     def choose(self, target: Target) -> Recipe:
         target.check_cuda()
-        return Recipe(evidence=target.evidence(checked_on=[]))
+        return Recipe(evidence=target.evidence(CHECKED_ON))
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         x, classes = inputs["self"], inputs["target"].astype(np.int64)

@@ -1,6 +1,5 @@
 """`sum`, `mean`, `nansum` and `prod`."""
 
-import dataclasses
 import operator
 
 import numpy as np
@@ -62,9 +61,6 @@ class NanSum(TreeReduction):
     """Unlike `sum`, it loads four inputs at once whatever their size."""
 
     names = ("nansum",)
-
-    def choose(self, target: Target) -> TreeRecipe:
-        return dataclasses.replace(super().choose(target), evidence=target.evidence(checked_on=[]))
 
     def compute(self, inputs: Arrays, recipe: TreeRecipe, target: Target) -> Arrays:
         terms = evaluate(_zero_for_nan, self.read(inputs))

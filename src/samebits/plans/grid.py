@@ -19,12 +19,16 @@ import numpy as np
 
 from samebits.base.atomic import write_file
 from samebits.formats.arrays import Array
+from samebits.formats.format import BF16, FP16
 from samebits.plans.call import Call, natural_output
 from samebits.plans.kernels import GemmKernel
 from samebits.plans.table import recipe_from
 
 ALIGNMENT = 8
 """cuBLAS has other kernels for an N or a K that is not a multiple of this."""
+
+NARROWEST_TILE = 64
+"""For such an N, the choice changes with nearly every further tile, so only an N with as many tiles can stand for it."""
 
 Runs: TypeAlias = Sequence[tuple[int, GemmKernel | None]]
 """A layer's kernels, each after the last number of rows that gets it. The final one holds for any more rows too."""
@@ -42,7 +46,9 @@ def sheet_name(call: Call) -> str | None:
     """Return the name of the sheet that would hold a call, if any would."""
     if call.batch > 1 or call.transposed_a or call.k % ALIGNMENT or call.out_dtype != natural_output(call.dtype):
         return None
-    return f"{call.op}-{call.dtype}-{'biased' if call.bias else 'plain'}-{math.gcd(call.n, ALIGNMENT)}"
+    alignment = math.gcd(call.n, ALIGNMENT)
+    dtype = BF16 if call.dtype == FP16 and alignment == ALIGNMENT else call.dtype  # they differ in 3 calls of 1,000
+    return f"{call.op}-{dtype}-{'biased' if call.bias else 'plain'}-{alignment}"
 
 
 class KernelGrid:
@@ -62,8 +68,11 @@ class KernelGrid:
         ns, ks = self._sizes[name]
         if call.n > ns[-1] or call.k > ks[-1]:
             return None
+        row = bisect.bisect_left(ns, call.n)
+        if call.n % ALIGNMENT and ns[row] // NARROWEST_TILE != call.n // NARROWEST_TILE:
+            return None
         firsts, lengths, kernels = _columns(self._path, name)
-        layer = bisect.bisect_left(ns, call.n) * len(ks) + bisect.bisect_left(ks, call.k)
+        layer = row * len(ks) + bisect.bisect_left(ks, call.k)
         first, end = firsts[layer : layer + 2]
         run = np.searchsorted(lengths[first : end - 1].cumsum(dtype=np.int64), call.m)
         kernel: GemmKernel | None = self._kernels[kernels[first + run]]

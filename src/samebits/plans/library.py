@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from samebits.base import packaged
 from samebits.base.errors import BadValue
 from samebits.formats.format import FP32, TF32, Rounding
+from samebits.plans.batched import KernelTree
 from samebits.plans.call import Call, Operation, natural_output
 from samebits.plans.grid import KernelGrid
 from samebits.plans.kernels import PROMOTION, plan_of
@@ -25,7 +26,8 @@ from samebits.units.unit import Unit
 PlanSource: TypeAlias = Mapping[Call, Plan] | str | os.PathLike[str] | None
 
 _DATA = packaged.ROOT / "plans/data"
-_table, _grid, _model = functools.cache(KernelTable), functools.cache(KernelGrid), functools.cache(KernelPredictor)
+_table, _grid = functools.cache(KernelTable), functools.cache(KernelGrid)
+_tree, _model = functools.cache(KernelTree), functools.cache(KernelPredictor)
 
 
 def plan_for(
@@ -111,12 +113,12 @@ def _grid_or_table(folder: Path) -> KernelGrid | KernelTable:
 
 
 def _plan_in(folder: Path, call: Call) -> Plan | None:
-    """Ask a card's recorded calls, then its grid of layers, and then its network. It may lack any of the three."""
-    table, grid, model = (folder / f"{name}.npz" for name in ("table", "grid", "model"))
+    """Ask a card's recorded calls, its grid of layers, its tree for batches, and its network. It may lack any."""
+    table, grid, tree, model = (folder / f"{name}.npz" for name in ("table", "grid", "batched", "model"))
     evidence: PlanEvidence = "predicted"
     if table.exists() and (kernel := _table(table).get(call)):
         plan, evidence = plan_of(kernel, call), "recorded"
-    elif grid.exists() and (kernel := _grid(grid).get(call)):
+    elif kernel := (grid.exists() and _grid(grid).get(call)) or (tree.exists() and _tree(tree).get(call)):
         plan = plan_of(kernel, call)
     elif model.exists():
         plan = _model(model, folder.name).predict(call)

@@ -80,6 +80,13 @@ class Queries(NamedTuple):
         return np.full((*self.q.shape[:-1], 1), value, np.float32)
 
 
+class OtherResult(NamedTuple):
+    """Values that the GPU may give for part of one query's output. `place` indexes an array with the axes of q."""
+
+    place: tuple[Any, ...]
+    values: Array
+
+
 class Attention(Operator[AttentionRecipe]):
     """Only the output is computed. The results that a kernel keeps for its backward pass are returned empty."""
 
@@ -121,6 +128,10 @@ class Attention(Operator[AttentionRecipe]):
     @abc.abstractmethod
     def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
         """Return the output for some queries, in the result's format and with the axes of `queries.q`."""
+
+    def possible(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> tuple[Array, list[OtherResult]]:
+        """Return what `attend` does, and every other result that the GPU may give if its kernel does not repeat."""
+        return self.attend(queries, recipe, target), []
 
     def compute(self, inputs: Arrays, recipe: AttentionRecipe, target: Target) -> Arrays:
         by_key_head = self.batch, self.key_heads, self.heads // self.key_heads, self.queries

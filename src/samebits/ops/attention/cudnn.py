@@ -3,6 +3,8 @@
 Its order was found from its inputs, outputs, kernel names and launch grids.
 """
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from samebits.ops.attention.base import (
     LANES,
     Attention,
     AttentionRecipe,
+    OtherResult,
     Queries,
     each_lane,
     lane_sums,
@@ -27,15 +30,17 @@ from samebits.ops.base.call import Unsupported
 from samebits.ops.base.operator import CHECKED_ON, Target
 from samebits.scalar import approximate
 from samebits.scalar.formulas import Real, evaluate, fma, where
-from samebits.scalar.functions import LN_2, LOG2_E, fmax
+from samebits.scalar.functions import LN_2, LOG2_E, fmax, fmin
 from samebits.units import catalog
 from samebits.units.unit import Unit
 
-_BLOCK, _WARP_KEYS = 128, 32
+_BLOCK, _WARPS, _WARP_KEYS = 128, 4, 32
 _SHORTEST_DECODING, _SHORT_DECODING, _UNSPLIT_DECODING = 32, 256, 512  # the most keys for each kernel of one query
 _MOST_SPLITS, _HEADS_IN_A_TILE = 64, 16
-_UNCERTAIN_ULPS = 3
-_TIMING = (
+_FEATURES = 128  # a larger head is cut into parts, and each has a timing of its own
+_ORDERS = [order for order in itertools.permutations(range(_WARPS)) if order[0] < order[1]]  # the first two commute
+_USUAL_ORDER = (2, 3, 0, 1)
+TIMING = (
     "cuDNN's attention for one query and over 256 keys adds the softmax's sum in an order that depends on timing; "
     "for a run that repeats, use sdpa_kernel(SDPBackend.FLASH_ATTENTION) both here and on the GPU"
 )
@@ -69,8 +74,10 @@ def _sum_of_warps(a: Real, b: Real, c: Real, d: Real) -> Real:
     return (a + c) + (b + d)
 
 
-def _in_order(a: Real, b: Real, c: Real, d: Real) -> Real:
-    return a + b + c + d
+def _sums_across_warps(*warps: Real) -> tuple[Real, ...]:
+    """Return a lane's sum for one block: the least that any order of the warps gives, the usual, and the greatest."""
+    sums = {order: warps[order[0]] + warps[order[1]] + warps[order[2]] + warps[order[3]] for order in _ORDERS}
+    return functools.reduce(fmin, sums.values()), sums[_USUAL_ORDER], functools.reduce(fmax, sums.values())
 
 
 def _joined(largest: Real, other_largest: Real, value: Real, other_value: Real) -> Real:
@@ -78,10 +85,6 @@ def _joined(largest: Real, other_largest: Real, value: Real, other_value: Real) 
     top = or_zero(fmax(largest, other_largest))
     weight, other_weight = (approximate.exp2((each - top) * LOG2_E) for each in (largest, other_largest))
     return fma(weight, value, other_weight * other_value)
-
-
-def _nudged(out: Real, total: Real, ulps: int) -> Real:
-    return _normalised(out, where(total > 0, (total.bits + ulps).as_real, total))
 
 
 class CudnnAttention(Attention):
@@ -128,10 +131,20 @@ class CudnnAttention(Attention):
             )
         return queries.hide_later_keys(scores, keys)
 
+    @property
+    def _is_long_decoding(self) -> bool:
+        return self.queries == 1 and self.keys > _SHORT_DECODING
+
     def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
+        if self._is_long_decoding:
+            usual, others = self.possible(queries, recipe, target)
+            in_doubt = np.zeros(usual.shape, bool)
+            for place, values in others:
+                in_doubt[place] |= differing(values, usual[place])
+            if others:
+                target.doubts[TIMING] += int(in_doubt.sum())
+            return usual
         unit = self.unit(recipe, target.gpu)
-        if self.queries == 1 and self.keys > _SHORT_DECODING:
-            return self._decode(unit, queries, recipe, target)
         largest, sums, out = queries.by_row(-math.inf), queries.by_row(0), None
         for keys in queries.blocks(recipe.block):
             scores = self.scores(unit, queries, keys)
@@ -147,44 +160,54 @@ class CudnnAttention(Attention):
         assert out is not None
         return evaluate(_normalised, out, evaluate(_sum_of_lanes, *each_lane(sums)), into=self.format)
 
-    def _decode(self, unit: Unit, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
-        """Split i takes blocks i, i + splits, and so on. A second kernel joins the splits in order.
+    def possible(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> tuple[Array, list[OtherResult]]:
+        """In long decoding, split i takes blocks i, i + splits, and so on. A second kernel joins the splits in order.
 
-        The sum of the powers does not repeat on the GPU. In 11,600 recorded rows it was within 3 ulps of this one, so
-        the outputs that such a change would move are counted as in doubt.
+        Only the sum of the powers depends on timing. Each step of it is monotonic, so it lies between two bounds.
         """
-        blocks = queries.blocks(recipe.block)
-        largest, total, out = self._split(unit, queries, blocks[:: recipe.splits])
+        if not self._is_long_decoding:
+            return super().possible(queries, recipe, target)
+        unit, blocks = self.unit(recipe, target.gpu), queries.blocks(recipe.block)
+        largest, totals, out = self._split(unit, queries, blocks[:: recipe.splits])
         for split in range(1, min(recipe.splits, len(blocks))):
-            other_largest, other_total, other_out = self._split(unit, queries, blocks[split :: recipe.splits])
-            total = evaluate(_joined, largest, other_largest, total, other_total)
+            other_largest, other_totals, other_out = self._split(unit, queries, blocks[split :: recipe.splits])
+            totals = evaluate(_joined, largest, other_largest, totals, other_totals)
             out = evaluate(_joined, largest, other_largest, out, other_out)
             largest = np.fmax(largest, other_largest)
-        lowest, usual, highest = (
-            evaluate(_nudged, out, total, into=self.format, ulps=ulps)
-            for ulps in (_UNCERTAIN_ULPS, 0, -_UNCERTAIN_ULPS)
-        )
-        if in_doubt := int(np.count_nonzero(differing(lowest, highest))):
-            target.doubts[_TIMING] += in_doubt
-        return usual
+        results = evaluate(_normalised, out, totals, into=self.format)
+        others = []
+        for row in map(tuple, np.argwhere(differing(results[0], results[2]).any(-1)).tolist()):
+            least, _, greatest = totals[:, *row, 0].view(np.int32)
+            each_total = np.arange(least, greatest + 1, dtype=np.int32).view(np.float32)[:, None]
+            versions = evaluate(_normalised, out[row], each_total, into=self.format)
+            for first in range(0, self.value_size, _FEATURES):
+                place = (*row, slice(first, first + _FEATURES))
+                distinct = {version.tobytes(): version for version in versions[:, place[-1]]}
+                distinct.pop(results[1][place].tobytes(), None)
+                others += [OtherResult(place, values) for values in distinct.values()]
+        return results[1], others
 
     def _split(self, unit: Unit, queries: Queries, blocks: Sequence[slice]) -> tuple[Array, Array, Array]:
-        """Return a split's maximum, sum and output. Each of four warps takes 32 keys of a block into its own."""
-        warps = _BLOCK // _WARP_KEYS
+        """Return a split's maximum, its least, usual and greatest sum, and its output.
+
+        Each of four warps takes 32 keys of a block into an output of its own. They add their lanes' sums for the block
+        in the order in which they arrive.
+        """
         largest = queries.by_row(-math.inf)
-        sums = np.zeros((warps, *largest.shape[:-1], LANES), np.float32)
-        outs = np.zeros((warps, *largest.shape[:-1], self.value_size), np.float32)
+        rows = largest.shape[:-1]
+        sums, outs = np.zeros((3, *rows, LANES), np.float32), np.zeros((_WARPS, *rows, self.value_size), np.float32)
         for keys in blocks:
             scores, values = self.scores(unit, queries, keys), queries.v[:, :, keys]
             before, largest = largest, raised(largest, scores)
             rescale = evaluate(_power, before, largest)
             powers, weights = evaluate(_power_twice, scores, largest, into=(scores, self.format))
             evaluate(operator.mul, outs, rescale, into=outs)
-            new_sums = np.zeros_like(sums)
+            by_warp, new_sums = np.zeros((_WARPS, *rows, LANES), np.float32), np.empty_like(sums)
             for warp, first in enumerate(range(0, powers.shape[-1], _WARP_KEYS)):
                 own = slice(first, first + _WARP_KEYS)
-                new_sums[warp] = lane_sums(powers[..., own])
+                by_warp[warp] = lane_sums(powers[..., own])
                 outs[warp] = product(unit, weights[..., own], values[:, :, own], outs[warp])
+            evaluate(_sums_across_warps, *by_warp, into=tuple(new_sums))
             evaluate(fma, sums, rescale, new_sums, into=sums)
-        total = evaluate(_in_order, *evaluate(_sum_of_lanes, *each_lane(sums)))
-        return evaluate(operator.mul, largest, LN_2), total, evaluate(_sum_of_warps, *outs)
+        totals = evaluate(_sum_of_lanes, *each_lane(sums))
+        return evaluate(operator.mul, largest, LN_2), totals, evaluate(_sum_of_warps, *outs)
