@@ -1,4 +1,4 @@
-// The Python binding of formulas and reduction trees. Arrays arrive as unsigned codes.
+// The Python binding of formulas, reduction trees and random words. Arrays arrive as unsigned codes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
@@ -11,6 +11,7 @@
 #include <numeric>
 
 #include "builds.hpp"
+#include "philox.hpp"
 #include "prepared.hpp"
 
 namespace nb = nanobind;
@@ -187,6 +188,13 @@ Prepared prepare_fold(int kind, const Typed& rows, Rows<int64_t, 5> deals, Rows<
           }};
 }
 
+// Row i gets what thread `first_thread + i` draws at this count.
+void random_words(uint64_t seed, uint64_t count, uint64_t first_thread,
+                  nb::ndarray<uint32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu> words) {
+  const nb::gil_scoped_release released;
+  for (size_t row = 0; row < words.shape(0); ++row) philox(seed, count, first_thread + row, &words(row, 0));
+}
+
 // A NumPy array of unsigned integers that shares a DLPack tensor's memory. NumPy itself cannot import bf16 or fp8.
 nb::ndarray<nb::numpy> words_of(Codes x) {
   const nb::dlpack::dtype word{uint8_t(nb::dlpack::dtype_code::UInt), x.dtype().bits, 1};
@@ -202,6 +210,7 @@ void bind_operators(nb::module_& m) {
   m.def("prepare_formula", prepare_formula);
   m.def("fold", fold);
   m.def("prepare_fold", prepare_fold);
+  m.def("random_words", random_words);
   m.def("words_of", words_of);
 }
 

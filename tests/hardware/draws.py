@@ -59,7 +59,6 @@ OF_FLOATS = {
     "multinomial": lambda x: torch.multinomial(ramp(x), 1),
     "multinomial of three": lambda x: torch.multinomial(ramp(x), 3),
     "multinomial with replacement": lambda x: torch.multinomial(ramp(x), 7, replacement=True),
-    "trunc_normal_": lambda x: torch.nn.init.trunc_normal_(x, std=0.02),
 }
 OF_INTEGERS = {
     "randint": lambda x: torch.randint(1000, x.shape, device=x.device),

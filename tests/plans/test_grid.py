@@ -60,8 +60,7 @@ def test_an_unaligned_width_gets_only_the_answer_for_as_many_tiles(tmp_path):
 def test_the_tree_gives_the_recorded_bits_of_batched_products():
     cases = [case for name in ("listed", "fresh") for case in calls.recorded(name) if case.call.batch > 1]
     right = [calls.sample_hashes(case, [library_plan(case.call, "h100")]) == [case.sample] for case in cases]
-    assert len(right) > 15
-    assert np.mean(right) >= 0.9
+    assert right == [True] * 10
 
 
 def test_a_card_gets_its_own_grid_and_anothers_data_only_as_an_assumption():

@@ -24,6 +24,7 @@ from samebits.cli import (
     products,
     recordings,
     reports,
+    running,
     selftest,
     studies,
 )
@@ -33,7 +34,15 @@ _HELP = ["-h", "--help"]
 
 _COMMANDS: tuple[Any, ...] = (
     *(products.matmul, products.compare, products.trace, explaining.explain, catalog.units, catalog.show),
-    *(capturing.capture, probing.probe, probing.validate, hardware.layout, hardware.doctor, selftest.selftest),
+    *(
+        running.run,
+        capturing.capture,
+        probing.probe,
+        probing.validate,
+        hardware.layout,
+        hardware.doctor,
+        selftest.selftest,
+    ),
     *(recordings.record, recordings.replay, recordings.diff, recordings.shrink, benchmarks.bench, reports.report),
 )
 _GROUPS: dict[str, tuple[str, Sequence[Any]]] = {
@@ -48,8 +57,8 @@ _GROUPS: dict[str, tuple[str, Sequence[Any]]] = {
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": _HELP})
 for command in _COMMANDS:
-    # The flags that follow the program in `samebits record` are that program's own.
-    app.command(context_settings={"allow_interspersed_args": command is not recordings.record})(command)
+    # The flags that follow the program in `samebits record` or `samebits run` are that program's own.
+    app.command(context_settings={"allow_interspersed_args": command not in (recordings.record, running.run)})(command)
 for name, (summary, commands) in _GROUPS.items():
     group = typer.Typer(help=summary)
     for command in commands:

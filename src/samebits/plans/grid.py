@@ -28,7 +28,7 @@ ALIGNMENT = 8
 """cuBLAS has other kernels for an N or a K that is not a multiple of this."""
 
 NARROWEST_TILE = 64
-"""For such an N, the choice changes with nearly every further tile, so only an N with as many tiles can stand for it."""
+"""For such an N, nearly every further tile changes the choice, so only an N with as many tiles can stand for it."""
 
 Runs: TypeAlias = Sequence[tuple[int, GemmKernel | None]]
 """A layer's kernels, each after the last number of rows that gets it. The final one holds for any more rows too."""

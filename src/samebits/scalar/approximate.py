@@ -20,6 +20,7 @@ from samebits.scalar.formulas import Real, Table, where
 
 RECORDED_ON = "hopper"
 SMALLEST_NORMAL = 2.0**-126
+TURNS_PER_RADIAN = float(np.float32(0.5 / math.pi))
 ONE, _FRACTION, _EXPONENT, _SIGN = 0x3F800000, 0x7FFFFF, 0x7F800000, 1 << 31
 
 
@@ -36,6 +37,8 @@ TABLES = {
     "rcp": TableFormat(1 << 23, "i1", ONE),
     "rsqrt": TableFormat(1 << 24, "i1", ONE),
     "lg2": TableFormat(1 << 23, "<i4", 0),
+    "lg2_below_one": TableFormat(1 << 23, "<i4", 0),
+    "sin": TableFormat(1 << 23, "<i4", 0),
 }
 other_tables = contextvars.ContextVar[Mapping[str, bytes]]("other_tables", default=MappingProxyType({}))
 """The files of another card's tables, which take the place of the shipped ones."""
@@ -88,10 +91,14 @@ def rsqrt_table() -> Table:
     return _read("rsqrt", other_tables.get().get("rsqrt"))
 
 
-@functools.lru_cache(maxsize=2)
-def _log2_table(file: bytes | None) -> Array:
-    """log2(x) for every x of [1, 2)."""
-    return steps("lg2", file).cumsum(dtype=np.int32).view(np.float32)
+@functools.lru_cache(maxsize=4)
+def _read_whole(name: str, file: bytes | None) -> Array:
+    return steps(name, file).cumsum(dtype=np.int32).view(np.float32)
+
+
+def _values(name: str) -> Array:
+    """Return `lg2` for every x of [1, 2), `lg2_below_one` for every x of [1/2, 1), or `sin` for a quarter turn."""
+    return _read_whole(name, other_tables.get().get(name))
 
 
 def exp2(x: Real) -> Real:
@@ -122,12 +129,32 @@ def rsqrt(x: Real) -> Real:
     return where(abs(x) < SMALLEST_NORMAL, (x.bits & _SIGN | _EXPONENT).as_real, value)
 
 
-def log2_from_one_up(x: Array) -> Array:
-    """Return log2(x) as `lg2.approx.f32` does, for an array whose values are finite and at least 1.
+def log2(x: Array) -> Array:
+    """Return log2(x) as `lg2.approx.f32` does, for an array whose values are finite, positive and normal.
 
     The hardware adds the exponent to the logarithm of the significand in fixed point, and truncates the sum.
     """
-    bits = x.view(np.int32)
-    table = _log2_table(other_tables.get().get("lg2"))
-    exact = table[bits & _FRACTION].astype(np.float64) + ((bits - ONE) >> 23)
-    return np.asarray((exact.view(np.int64) & -(1 << 29)).view(np.float64).astype(np.float32))
+    bits, exact = x.view(np.int32), np.empty(x.shape)
+    for name, first, own in (("lg2", ONE, bits >= ONE), ("lg2_below_one", ONE - (1 << 23), bits < ONE)):
+        if own.any():
+            exact[own] = _values(name)[bits[own] & _FRACTION].astype(np.float64) + ((bits[own] - first) >> 23)
+    return _truncated(exact)
+
+
+def _truncated(x: Array) -> Array:
+    """Round float64 to float32, toward zero."""
+    return np.asarray((x.view(np.int64) & -(1 << 29)).view(np.float64).astype(np.float32))
+
+
+def sin_and_cos(x: Array) -> tuple[Array, Array]:
+    """Return what `sin.approx.f32` and `cos.approx.f32` do, for an array of angles from 0 to a full turn.
+
+    The hardware truncates the angle in turns to float32, and then to 25 bits. Odd quarters read the table backwards.
+    """
+    fixed = (_truncated(x.astype(np.float64) * TURNS_PER_RADIAN) * 2**25).astype(np.int32)
+
+    def sine(angle: Array) -> Array:
+        size = _values("sin")[np.where(angle & 1 << 23, ~angle, angle) & _FRACTION]
+        return np.where(angle & 1 << 24, -size, size)
+
+    return sine(fixed), sine(fixed + (1 << 23))

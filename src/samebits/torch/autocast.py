@@ -20,16 +20,19 @@ def _is_eligible(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
 
 
-def call(rule: str, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Call an operator with its arguments cast by its rule, and with autocast off inside it."""
+def call(rule: str, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: str) -> Any:
+    """Call an operator with its arguments cast by its rule, and with autocast off inside it.
+
+    The autocast state of `device` stands for CUDA's.
+    """
     names = [each.name for each in operator._schema.arguments]
     arguments = dict(zip(names, args, strict=False)) | dict(kwargs)
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
+    with torch._C._DisableAutocast():
         if rule == "float32_result":
             if _is_eligible(arguments[names[0]]) and arguments.get("dtype") is None:
                 arguments["dtype"] = torch.float32
             return operator(**arguments)
-        dtype = torch.get_autocast_dtype("cpu")
+        dtype = torch.get_autocast_dtype(device)
         has_float32 = any(_is_eligible(x) and x.dtype == torch.float32 for x in tree_leaves(arguments))
         if rule == "float32" or (rule == "widest" and has_float32):
             dtype = torch.float32

@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     tensors: Arrays
     outs: Arrays
     scalars: dict[str, Any]
+    generator: Any = None
 
     @staticmethod
     def of(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
@@ -34,6 +35,8 @@ class Arguments(NamedTuple):
                 tensors[name] = value
             elif isinstance(value, list | tuple) and value and all(isinstance(x, torch.Tensor) for x in value):
                 tensors |= {f"{name}.{index}": x for index, x in enumerate(value)}
+            elif name == "generator":
+                found = found._replace(generator=value)
             elif value is not None:
                 found.scalars[name] = _as_json(value)
         return found

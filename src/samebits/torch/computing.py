@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from samebits.compiled import core
 from samebits.formats.arrays import Array
 from samebits.formats.format import TF32, format_of, type_name
 from samebits.ops.base.call import Malformed, SameEverywhere, Unsupported
-from samebits.ops.base.operator import Operator, Repeatable, Target
-from samebits.ops.base.pieces import ArrayType
+from samebits.ops.base.operator import AnyRecipe, Operator, Repeatable, Target
+from samebits.ops.base.pieces import Arrays, ArrayType
 from samebits.runtime.settings import settings_now
 from samebits.torch.calls import Arguments
+from samebits.torch.generators import Generators
 from samebits.torch.report import Emulation, KnownCall
 from samebits.units import catalog
 
@@ -27,8 +28,15 @@ REFUSALS = (SameEverywhere, Unsupported, Malformed)
 class Computer:
     """Reads each distinct call and chooses its recipe once, since a model makes the same calls at every step."""
 
-    def __init__(self, target: Target, report: Emulation) -> None:
-        self._target, self._report = target, report
+    def __init__(
+        self,
+        target: Target,
+        report: Emulation,
+        generators: Generators,
+        choose: Callable[[Operator[Any]], AnyRecipe] | None = None,
+    ) -> None:
+        self._target, self._report, self._generators = target, report, generators
+        self._choose = choose or (lambda operator: operator.recipe_on(target))
         self._has_tf32 = any(unit.a == TF32 for unit in catalog.units_of(target.gpu))
         self._known: dict[object, KnownCall | BadValue] = {}
 
@@ -43,9 +51,7 @@ class Computer:
                 arguments.check()
                 call = arguments.call(settings, as_on_gpu=True)
                 operator = ops.bind(call)
-                self._known[key] = self._report._calls.get(call) or KnownCall(
-                    operator, operator.recipe_on(self._target)
-                )
+                self._known[key] = self._report._calls.get(call) or KnownCall(operator, self._choose(operator))
             except REFUSALS as reason:
                 self._known[key] = reason.with_traceback(None)  # which would keep the tensors alive
         return self._known[key]
@@ -59,7 +65,11 @@ class Computer:
         if operator.takes_tensors and device.type != "cpu":
             outputs = operator.compute(inputs, known.recipe, self._target)
         else:
-            arrays = operator.run({name: _as_array(x.cpu()) for name, x in inputs.items()}, known.recipe, self._target)
+            arrays: Arrays = {name: _as_array(x.cpu()) for name, x in inputs.items()}
+            if operator.draws:
+                step = operator.offset_step(self._target)
+                arrays["generator"] = self._generators.advance(arguments.generator, step)
+            arrays = operator.run(arrays, known.recipe, self._target)
             outputs = {name: _as_tensor(arrays[name], operator, name, device) for name in operator.results}
         results = _delivered(operator.results_of(outputs), arguments, operator.call.is_in_place)
         if not known.count:

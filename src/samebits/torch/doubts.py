@@ -18,7 +18,7 @@ HOST_SCALAR = (
 DETERMINISTIC = "{} was computed by its usual kernel, which CUDA may replace under use_deterministic_algorithms"
 HAVE_DETERMINISTIC_KERNELS = ("cumsum", "upsample_bilinear2d", "upsample_bicubic2d")
 
-_TAKE_HOST_SCALARS = ("add", "sub", "mul", "div", "floor_divide")
+TAKE_HOST_SCALARS = ("add", "sub", "mul", "div", "floor_divide")
 _DEFAULT_ENVIRONMENT = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "CUBLASLT_WORKSPACE_SIZE": "1024",
@@ -58,7 +58,7 @@ class Scalars:
         for x in result if isinstance(result, tuple) else (result,):
             if torch.is_tensor(x) and not x.ndim:
                 self._on_gpu[x] = True
-        if name.removesuffix("_") not in _TAKE_HOST_SCALARS:
+        if name.removesuffix("_") not in TAKE_HOST_SCALARS:
             return 0
         for role, x in unknown.items():
             is_rounded = x.to(result.dtype).item() != x.item()

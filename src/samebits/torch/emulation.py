@@ -5,7 +5,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from samebits import ops
 from samebits.base.checks import check_choice, plain
@@ -24,6 +24,8 @@ from samebits.torch.report import Emulation, NotEmulatedWarning
 from samebits.torch.routing import register_autocast, routed
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
+
+M = TypeVar("M", bound=Mode)
 
 
 @contextlib.contextmanager
@@ -89,28 +91,46 @@ def reproduce(
         the bits are those of PyTorch 2.11.0, CUDA 13.0, cuBLAS 13.1.0.3, cuDNN 9.19.0
     """
     check_choice("strict", plain(strict), (False, True))
-    target = _captured_target(gpu, plans)
-    try:
-        target.check_cuda()
-    except Unsupported as reason:
-        raise BadValue(f"reproduce needs an NVIDIA GPU's name, and {reason}; sb.torch.emulate gives those") from None
-    mode = Mode(target, set(ops.table().values()), strict)
-    mode.report.libraries = target.capture.libraries if target.capture else CHECKED_WITH
-    for doubt in doubts.of_the_setup(target, mode.report.libraries):
-        mode.doubt(doubt)
-    with (
-        building.from_here_on(),
-        process.prepared(),
-        routed(),
-        process.cuda_autocast_on_cpu(register_autocast),
-        mode,
-        threads.others_watched(mode),
-    ):
+    mode = reproducing_mode(Mode, nvidia_target(gpu, plans), strict)
+    with reproducing(mode), threads.others_watched(mode):
         yield mode.report
     missing = list(mode.report.skipped)
     if mode.report.others:
         missing.append(f"{listed(sorted(mode.report.others), 'and')}, which samebits does not have")
     _warn(mode.report, missing)
+
+
+def nvidia_target(gpu: Any, plans: Any = None) -> Target:
+    """Return the target for the arguments of `reproduce`."""
+    target = _captured_target(gpu, plans)
+    try:
+        target.check_cuda()
+    except Unsupported as reason:
+        raise BadValue(f"reproduce needs an NVIDIA GPU's name, and {reason}; sb.torch.emulate gives those") from None
+    return target
+
+
+def reproducing_mode(kind: type[M], target: Target, strict: bool = False) -> M:
+    """Return a mode that takes every operator."""
+    mode = kind(target, set(ops.table().values()), strict)
+    mode.report.libraries = target.capture.libraries if target.capture else CHECKED_WITH
+    for doubt in doubts.of_the_setup(target, mode.report.libraries):
+        mode.doubt(doubt)
+    return mode
+
+
+@contextlib.contextmanager
+def reproducing(mode: Mode) -> Iterator[None]:
+    """Open a mode in this thread, with all else that makes CPU tensors behave as CUDA's."""
+    with (
+        building.from_here_on(),
+        process.prepared(),
+        routed(),
+        process.cuda_autocast_on_cpu(register_autocast),
+        mode.generators.following_seeds(),
+        mode,
+    ):
+        yield
 
 
 def _target(gpu: Gpu, plans: PlanSource | Plan, batch_invariant: bool = False) -> Target:

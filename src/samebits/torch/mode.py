@@ -13,10 +13,11 @@ from samebits import ops
 from samebits.base.errors import BadValue
 from samebits.ops.base.call import SameEverywhere
 from samebits.ops.base.operator import Operator, Target
-from samebits.torch import doubts, moving, process, races
+from samebits.torch import doubts, draws, experts, moving, process, races
 from samebits.torch.building import is_building_a_model
 from samebits.torch.calls import Arguments
 from samebits.torch.computing import REFUSALS, Computer
+from samebits.torch.generators import Generators
 from samebits.torch.keys import has_kernel
 from samebits.torch.report import Emulation, KnownCall
 from samebits.torch.shortcuts import Shortcuts
@@ -61,10 +62,14 @@ class Mode(TorchDispatchMode):
         self.report.uncertain = target.doubts
         self.takes_all = set(operators) == set(ops.table().values())
         self.last: KnownCall | None = None
-        self._computer = Computer(target, self.report)
+        self.generators = Generators(self.doubt)
+        self._computer = Computer(target, self.report, self.generators)
         self._shortcuts = Shortcuts()
         self._scalars = doubts.Scalars()
         self._process = os.getpid()
+
+    autocast_device = "cpu"
+    """The device whose autocast state says whether CUDA's rules apply."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -79,13 +84,17 @@ class Mode(TorchDispatchMode):
     def takes(self, name: str) -> bool:
         return ops.find(name) in self.operators
 
+    def is_on_host(self, args: Sequence[Any]) -> bool:
+        """Whether the GPU's host would make a call with these arguments, so that this CPU's bits are right."""
+        return is_building_a_model()
+
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not types:
             if moving.only_moves(func):
                 return func(*args, **kwargs)
             shortcut = self._shortcuts.find(func, args, kwargs)
-            if shortcut and self.is_active and not is_building_a_model():
+            if shortcut and self.is_active and not self.is_on_host(args):
                 self.last = shortcut.known or self.last
                 return shortcut.run(args) if shortcut.known else func(*args, **kwargs)
         if not self.is_active or func.namespace == "samebits":  # sb.kernels names its GPU in each call
@@ -97,15 +106,20 @@ class Mode(TorchDispatchMode):
             return NotImplemented  # a subclass first turns it into operators on plain tensors
         name, is_aten = func.overloadpacket.__name__, func.namespace == "aten"
         is_ours = is_aten and self.takes(name)
+        if name == "_grouped_mm" and self.takes_all:
+            experts.decode_as_on_a_gpu(open_mode)
         if _is_composite(func) and not (is_ours and name in _WHOLE_ON_CUDA):
             if not any(torch.is_tensor(x) and x.is_nested for x in args):
                 return self._decomposed(func, args, kwargs)
-        elif self.takes_all and not func.is_view and is_building_a_model():
+        elif self.takes_all and not func.is_view and self.is_on_host(args):
             self.note(BUILT_ON_HOST)
             return func(*args, **kwargs)
-        elif is_aten and self.takes_all and _is_built_of_others(name, args):
+        elif is_aten and self.takes_all and (_is_built_of_others(name, args) or draws.calls_a_fill(func)):
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(_KEYS.CPU), *args, **kwargs)
+        elif is_aten and self.takes_all and draws.is_normal_of_tensors(func):
+            with self:
+                return draws.normal_of_tensors(*args, **kwargs)
         elif is_aten and self.takes_all and races.only_writes(func, args, kwargs):
             return self._write(name, func, args, kwargs)
         if is_ours:

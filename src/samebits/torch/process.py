@@ -1,4 +1,4 @@
-"""Switch `torch.compile` off and follow autocast blocks, which can only be done for the whole process."""
+"""Switch `torch.compile` off, and follow autocast blocks and seeds. These can only be done for the whole process."""
 
 import contextlib
 import functools
@@ -10,6 +10,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+from samebits.torch import generators
 
 _lock = threading.Lock()
 _undo = contextlib.ExitStack()
@@ -24,6 +26,7 @@ class _OpenBlocks(threading.local):
     def __init__(self) -> None:
         self.asked: list[bool | None] = []
         self.on_autocast: Callable[[], None] | None = None  # set while CUDA's blocks apply to CPU tensors
+        self.makes_twins = False
         self.twins: dict[int, list[Any]] = {}  # the CPU blocks that stand in for them
         self.is_outer_assumed = False
 
@@ -33,13 +36,14 @@ _blocks = _OpenBlocks()
 
 @contextlib.contextmanager
 def prepared() -> Iterator[None]:
-    """Keep both changes in force while any thread is inside this context."""
+    """Keep these changes in force while any thread is inside this context."""
     global _users
     with _lock:
         if not _users:
             # Compiled code would hide its products, and would remember having met the emulator.
             _undo.enter_context(torch.compiler.set_stance("force_eager"))
             _follow_autocast()
+            _undo.enter_context(generators.seeds_watched())
         _users += 1
     before = list(_blocks.asked)
     if not before and _is_in_autocast() and not torch.is_autocast_enabled("cpu"):
@@ -55,11 +59,21 @@ def prepared() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def watching_autocast(on_autocast: Callable[[], None], makes_twins: bool = False) -> Iterator[None]:
+    """In this thread, call `on_autocast` before any autocast block applies."""
+    before = _blocks.on_autocast, _blocks.makes_twins
+    _blocks.on_autocast, _blocks.makes_twins = on_autocast, makes_twins
+    try:
+        yield
+    finally:
+        _blocks.on_autocast, _blocks.makes_twins = before
+
+
+@contextlib.contextmanager
 def cuda_autocast_on_cpu(on_autocast: Callable[[], None]) -> Iterator[None]:
     """In this thread, make each CUDA autocast block open a CPU one too. `on_autocast` is called before any applies."""
-    before, _blocks.on_autocast = _blocks.on_autocast, on_autocast
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, _blocks, "on_autocast", before)
+        undo.enter_context(watching_autocast(on_autocast, makes_twins=True))
         if is_cuda_autocast_ignored():
             undo.callback(setattr, _blocks, "is_outer_assumed", _blocks.is_outer_assumed)
             _blocks.is_outer_assumed = not torch.is_autocast_enabled("cuda")
@@ -118,7 +132,7 @@ def _follow_autocast() -> None:
             _blocks.asked.append(_asked_for.get(block, block._enabled if torch.cuda.is_available() else None))
         if _blocks.on_autocast:
             _blocks.on_autocast()
-            if block.device == "cuda":
+            if block.device == "cuda" and _blocks.makes_twins:
                 asked = _blocks.asked[-1]  # if it is unknown, only a block that is meant to apply names another type
                 twin = _twin(block.fast_dtype, block.fast_dtype != torch.float16 if asked is None else asked)
                 _blocks.twins.setdefault(id(block), []).append(enter(twin))

@@ -76,6 +76,12 @@ def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
     return fused(mode, "batch_norm", by(_aten.cudnn_batch_norm), by(_aten.native_batch_norm), x, weight, bias)
 
 
+def _dropout(mode: Mode, x: Any, chance: float, train: bool) -> Any:
+    if not (mode.takes("native_dropout") and train and 0 < chance < 1 and x.numel()):
+        return NotImplemented
+    return _aten.native_dropout(x, chance, train)[0]
+
+
 def _recurrent(name: str, mode: Mode, *args: Any, **kwargs: Any) -> Any:
     """A CPU builds these of products and activations, which would pass for reproduced."""
     if mode.takes_all:
@@ -91,5 +97,6 @@ ROUTES: dict[str, Callable[..., Any]] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,
+    "dropout": _dropout,
     **{name: functools.partial(_recurrent, name.partition(".")[0]) for name in (*_RECURRENT, "lstm_cell", "gru_cell")},
 }

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from samebits.torch import autocast, process
-from samebits.torch.building import is_building_a_model
 from samebits.torch.keys import SpareKey, has_kernel, is_autocast_pending
 from samebits.torch.layers import unfused_layers
-from samebits.torch.mode import Mode, open_mode
+from samebits.torch.mode import open_mode
 from samebits.torch.routes import ROUTES
 
 _MADE_BEFORE = "it was made before reproduce began, and with no GPU PyTorch forgets whether it was enabled"
@@ -57,19 +56,16 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
     operator, mode = getattr(getattr(torch.ops.aten, packet), overload or "default"), open_mode()
     if mode and not torch._C._is_tracing():
-        if mode.takes_all and torch.is_autocast_enabled("cpu"):
-            if process.is_outer_block_assumed():
-                mode.note(_OPEN_BEFORE)
-            if name in autocast.rules():
-                return autocast.call(autocast.rules()[name], operator, args, kwargs)
+        is_on_gpu = not (mode.takes_all and mode.is_on_host(args))
+        if mode.takes_all and is_on_gpu:
+            if torch.is_autocast_enabled(mode.autocast_device):
+                if process.is_outer_block_assumed():
+                    mode.note(_OPEN_BEFORE)
+                if name in autocast.rules():
+                    return autocast.call(autocast.rules()[name], operator, args, kwargs, mode.autocast_device)
             keys = keys.remove(torch._C.DispatchKey.AutocastCPU)
-        if name in ROUTES and not is_autocast_pending(operator.name(), keys) and not _is_left_to_host(mode):
+        if name in ROUTES and is_on_gpu and not is_autocast_pending(operator.name(), keys):
             result = ROUTES[name](mode, *args, **kwargs)
             if result is not NotImplemented:
                 return result
     return operator.redispatch(keys.remove(_key().key), *args, **kwargs)
-
-
-def _is_left_to_host(mode: Mode) -> bool:
-    """A route calls CUDA's own operators, which this CPU could not run for a model that is being built."""
-    return mode.takes_all and is_building_a_model()

@@ -105,7 +105,7 @@ class FlashAttention(Attention):
         parts = [self._part(unit, queries, blocks[first : first + each]) for first in range(0, len(blocks), each)]
         log_sums = []
         for _, largest, total in parts:
-            logarithm = approximate.log2_from_one_up(np.where((total >= 1) & (total < np.inf), total, np.float32(1)))
+            logarithm = approximate.log2(np.where((total >= 1) & (total < np.inf), total, np.float32(1)))
             log_sums.append(evaluate(_log_sum, largest, self.scale, total, logarithm))
         return self._combined([out for out, _, _ in parts], np.concatenate(log_sums, -1), recipe.splits)
 

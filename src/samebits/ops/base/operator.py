@@ -75,6 +75,7 @@ class Target:
         threads: The number of CPU threads to compute on. None means all.
         doubts: `compute` adds to this the number of outputs for which the GPU itself may give other bits, by reason.
         capture: What was found on this very card, if it was captured.
+        engine: What computes the products, as for `sb.matmul`. By default, the CPU.
     """
 
     gpu: Gpu
@@ -83,6 +84,7 @@ class Target:
     threads: int | None = None
     doubts: Counter[str] = field(default_factory=Counter)
     capture: Capture | None = None
+    engine: str | None = None
 
     def within(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function with this target's threads and tables, and the CPU's floating-point state at its default."""
@@ -145,6 +147,7 @@ class Operator(abc.ABC, Generic[R]):
         recipe_noun: What messages call its recipes.
         is_stored: Whether a recording keeps its arrays, and not only the hashes of its results.
         takes_tensors: Whether `compute` also takes tensors, on any device, and then returns tensors.
+        draws: Whether it draws random numbers. Its inputs then include `generator`, a seed and an offset.
         replays_unconfirmed: Whether `replay` checks a call for which the recorder found no recipe on the device.
         grid: How parts of this call can be computed alone, if they can.
         trial_length: The size by which the kernel may still change among the calls of one `form`, if there is one.
@@ -160,6 +163,7 @@ class Operator(abc.ABC, Generic[R]):
     recipe_noun: ClassVar[str] = "recipe"
     is_stored: ClassVar[bool] = True
     takes_tensors: ClassVar[bool] = False
+    draws: ClassVar[bool] = False
     replays_unconfirmed: ClassVar[bool] = False
     grid: Grid | None = None
     trial_length: int = 0
@@ -199,6 +203,10 @@ class Operator(abc.ABC, Generic[R]):
     def prepare(self, inputs: Arrays, recipe: R, target: Target) -> Repeatable | None:
         """If `compute` is one brief call of the C++ core, return it, so that later calls are spared its setup."""
         return None
+
+    def offset_step(self, target: Target) -> int:
+        """Return how far the call moves the generator's offset."""
+        return 0
 
     # Describing a call
 

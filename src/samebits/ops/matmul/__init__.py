@@ -144,7 +144,7 @@ class Matmul(Operator[Plan]):
 
     def prepare(self, inputs: Arrays, recipe: Plan, target: Target) -> Repeatable | None:
         product = self._as_it_lies(inputs, recipe, target.gpu)
-        if not product or product.d.words.shape != self.grid.shape:
+        if not product or target.engine or product.d.words.shape != self.grid.shape:
             return None
         prepared = cpu.prepare(BUILDS[0], product, thread_count(target.threads))
         names = calls.OPERANDS[self.call.name.removesuffix("_")]
@@ -152,7 +152,7 @@ class Matmul(Operator[Plan]):
 
     @in_default_fp_state
     def compute(self, inputs: Arrays, recipe: Plan, target: Target) -> Arrays:
-        if product := self._as_it_lies(inputs, recipe, target.gpu):
+        if not target.engine and (product := self._as_it_lies(inputs, recipe, target.gpu)):
             return {"d": computed(product, thread_count(target.threads))}
 
         a, b = inputs["a"], inputs["b"]
@@ -160,6 +160,8 @@ class Matmul(Operator[Plan]):
         if "c" in inputs and len(inputs["c"]) > max(len(a), len(b)):  # only c differs across the batch
             a = a[[0] * len(inputs["c"])]
         how |= {"gpu": target.gpu, "plan": self.with_scaling(recipe), "threads": target.threads}
+        if target.engine:
+            how["engine"] = target.engine
         if "scale_result" not in inputs:
             return {"d": matmul(a, b, **how)}
         how["out_dtype"] = FP32

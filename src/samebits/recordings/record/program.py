@@ -5,12 +5,12 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from samebits.base.errors import BadFile, BadValue
+from samebits.base.errors import BadFile
+from samebits.base.programs import run_program
 from samebits.recordings.record import session
 from samebits.recordings.record.destination import Destination
 from samebits.recordings.record.filters import Filters
@@ -23,28 +23,13 @@ def record_program(command: Sequence[str], path: Path, filters: Filters, output:
     with Destination(path) as destination:
         calls = None if filters.calls is None else (filters.calls.start, filters.calls.stop)
         request = [str(path.absolute()), str(destination.spare), filters.modules, calls, filters.lines]
-        status = _run(command, json.dumps(request), output)
+        status = run_program(command, {"SAMEBITS_RECORD": json.dumps(request)}, output)
         if not destination.spare.exists():
             ended = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else f"exited with {status}"
             hint = "" if status else ", with no PyTorch operator or launch that the filters keep in its main thread"
             raise BadFile(f"{path} was not written: the program {ended}{hint}")
         destination.deliver()
     return status
-
-
-def _run(command: Sequence[str], request: str, output: int | None) -> int:
-    folders = filter(None, (str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")))
-    environment = os.environ | {"SAMEBITS_RECORD": request, "PYTHONPATH": os.pathsep.join(folders)}
-    try:
-        program = subprocess.Popen(command, env=environment, stdout=output)
-    except OSError as error:
-        hint = "; put python before it" if command[0].endswith(".py") else ""
-        raise BadValue(f"cannot run {command[0]}: {error.strerror}{hint}") from None
-    with program:
-        while program.returncode is None:
-            with contextlib.suppress(KeyboardInterrupt):  # the program has it too, and may want to finish
-                program.wait()
-    return program.returncode
 
 
 def join(request: str) -> None:

@@ -12,7 +12,7 @@ from samebits.ops.base.captured import AttentionBackends, Capture
 from samebits.runtime import provenance
 from samebits.scalar import approximate
 
-_INSTRUCTIONS = {"exp2": "ex2", "rcp": "rcp", "rsqrt": "rsqrt", "lg2": "lg2"}
+_INSTRUCTIONS = {"exp2": "ex2", "rcp": "rcp", "rsqrt": "rsqrt", "lg2": "lg2", "lg2_below_one": "lg2", "sin": "sin"}
 _KERNEL = """template <typename T> T samebits_NAME(T x) {
   float y;
   asm("NAME.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(float(x)));
@@ -42,7 +42,12 @@ def described(live: Live, gpu: str) -> Capture:
 def _table(name: str, device: Any) -> Any:
     """Return an instruction's bit patterns at the points that `scalar.approximate` stores."""
     steps = torch.arange(approximate.TABLES[name].entries, dtype=torch.int32, device=device)
-    points = steps.float() * 2.0**-23 if name == "exp2" else (steps + approximate.ONE).view(torch.float32)
+    if name == "exp2":
+        points = steps.float() * 2.0**-23
+    elif name == "sin":
+        points = ((steps.double() + 0.5) / (approximate.TURNS_PER_RADIAN * 2**25)).float()
+    else:
+        points = (steps + approximate.ONE - (len(steps) if name == "lg2_below_one" else 0)).view(torch.float32)
     instruction = torch.cuda.jiterator._create_jit_fn(_KERNEL.replace("NAME", _INSTRUCTIONS[name]))
     return instruction(points).view(torch.int32).cpu().numpy()
 

@@ -1,4 +1,4 @@
-"""Python runs this as it starts, when `samebits record` has put this folder first on its path."""
+"""Python runs this as it starts, when `samebits record` or `samebits run` has put this folder first on its path."""
 
 import importlib
 import os
@@ -19,7 +19,8 @@ finally:
 class _AtFirstImport:
     """Waits for the program to load PyTorch or samebits, since it may set variables that they and NumPy read."""
 
-    request = os.environ.pop("SAMEBITS_RECORD", "")
+    record = os.environ.pop("SAMEBITS_RECORD", "")
+    run = os.environ.get("SAMEBITS_RUN", "")  # the program's own child processes get the GPU too
     loading = 0
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
@@ -34,12 +35,19 @@ class _AtFirstImport:
                 self.loading += 1
                 loader.exec_module(module)  # type: ignore[arg-type]
                 if self.loading == 1:
-                    importlib.import_module("samebits.recordings.record.program").join(self.request)
+                    self.join()
                 self.loading -= 1
 
             loader.exec_module = load  # type: ignore[method-assign]
         return spec
 
+    def join(self) -> None:
+        if self.run and "torch" in sys.modules:
+            request, self.run = self.run, ""
+            importlib.import_module("samebits.torch.simulation.program").start(request)
+        if self.record:
+            importlib.import_module("samebits.recordings.record.program").join(self.record)
 
-if _AtFirstImport.request:
+
+if _AtFirstImport.record or _AtFirstImport.run:
     sys.meta_path.insert(0, _AtFirstImport())  # type: ignore[arg-type]

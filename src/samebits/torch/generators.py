@@ -1,0 +1,128 @@
+"""The state of CUDA's random generators, on a machine that may have none."""
+
+import contextlib
+import secrets
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+from unittest import mock
+
+import torch
+
+from samebits.ops.base.call import Unsupported
+from samebits.ops.random.base import WORDS, Stream
+
+DEFAULT_SEED = 67280421310721
+_STATE = struct.Struct("<QQ")
+_UNSEEDED = (
+    "random numbers were drawn as from a new generator, though an earlier context drew with the same seed; "
+    "call torch.manual_seed inside the context"
+)
+_lock = threading.Lock()
+_following: list["Generators"] = []
+_used_seeds: set[int] = set()
+# An operator is handed another Python object for the same generator.
+_by_address = weakref.WeakValueDictionary[int, "CudaGenerator"]()
+
+
+class CudaGenerator(torch._C.Generator):
+    """Behaves as `torch.Generator("cuda")`. To PyTorch it is a CPU generator, for the draws that samebits lacks."""
+
+    def __init__(self) -> None:
+        self.stream = Stream(DEFAULT_SEED, 0)
+        _by_address[self._cdata] = self  # type: ignore[attr-defined]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", 0)
+
+    def manual_seed(self, seed: int) -> Self:
+        super().manual_seed(seed)
+        self.stream = Stream(super().initial_seed(), 0)
+        return self
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(53)).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self.stream.seed
+
+    def get_offset(self) -> int:
+        return self.stream.offset
+
+    def set_offset(self, offset: int) -> Self:
+        if offset % WORDS:
+            raise RuntimeError(f"offset must be a multiple of {WORDS}")
+        self.stream = self.stream._replace(offset=offset)
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        return torch.tensor(list(_STATE.pack(*self.stream)), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, state: torch.Tensor) -> Self:
+        if state.dtype != torch.uint8 or state.numel() != _STATE.size:
+            raise RuntimeError("RNG state is wrong size")
+        seed, offset = _STATE.unpack(bytes(state.tolist()))
+        return self.manual_seed(seed).set_offset(offset)
+
+    def clone_state(self) -> "CudaGenerator":
+        return CudaGenerator().set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaGenerator, (), self.get_state()
+
+    def __setstate__(self, state: torch.Tensor) -> None:
+        self.set_state(state)
+
+
+class Generators:
+    """The generators of one context. The default one starts anew from the last `torch.manual_seed`."""
+
+    def __init__(self, doubt: Callable[[str], None]) -> None:
+        self.default = CudaGenerator().manual_seed(torch.initial_seed())
+        self.is_seeded = False
+        self._doubt = doubt
+
+    def advance(self, given: Any, step: int) -> Stream:
+        """Return the state of the generator that a call was given, or of the default one, and move it on."""
+        generator = self.default if given is None else _by_address.get(given._cdata)
+        if generator is None:
+            raise Unsupported("it was given a generator of the CPU's")
+        with _lock:
+            stream, generator.stream = (
+                generator.stream,
+                generator.stream._replace(offset=generator.stream.offset + step),
+            )
+            if given is None:
+                if not self.is_seeded and stream.seed in _used_seeds:  # nothing tells whether it was set again
+                    self._doubt(_UNSEEDED)
+                self.is_seeded = True
+                _used_seeds.add(stream.seed)
+        return stream
+
+    @contextlib.contextmanager
+    def following_seeds(self) -> Iterator[None]:
+        """Let `torch.manual_seed` and `torch.cuda.manual_seed` reach the default generator."""
+        _following.append(self)
+        try:
+            yield
+        finally:
+            _following.remove(self)
+
+
+@contextlib.contextmanager
+def seeds_watched() -> Iterator[None]:
+    def watched(original: Callable[[int], None]) -> Callable[[int], None]:
+        def manual_seed(seed: int) -> None:
+            original(seed)
+            for each in list(_following):
+                each.default.manual_seed(int(seed))
+                each.is_seeded = True
+
+        return manual_seed
+
+    names = ("manual_seed", "manual_seed_all")
+    with mock.patch.multiple(torch.cuda, **{name: watched(getattr(torch.cuda, name)) for name in names}):  # type: ignore[call-overload]
+        yield
