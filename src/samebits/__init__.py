@@ -3,6 +3,7 @@
 Where to start:
     `matmul` computes a matrix product as a given GPU does, and `plan_for` says how PyTorch orders its sums.
     `samebits.torch` runs a PyTorch model with a GPU's arithmetic.
+    `verify` checks that a model really generated a transcript, which `transcribe` writes.
     `explain` says why a result has the bits that it has.
     `record`, `replay` and `diff` check a run, and find where two runs first differ.
     `unit`, `mma` and `trace` work with a single matrix instruction.
@@ -53,6 +54,10 @@ if TYPE_CHECKING:
     from samebits.recordings.replay.result import Replay
     from samebits.recordings.shrink.reducing import shrink
     from samebits.recordings.shrink.result import Shrunk
+    from samebits.verifying.result import Verification
+    from samebits.verifying.transcribing import transcribe
+    from samebits.verifying.transcript import Transcript
+    from samebits.verifying.verify import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,7 +74,9 @@ __all__ = [
     "Shrunk",
     "Split",
     "Trace",
+    "Transcript",
     "Unit",
+    "Verification",
     "capture_plans",
     "cast",
     "compat",
@@ -86,8 +93,10 @@ __all__ = [
     "replay",
     "shrink",
     "trace",
+    "transcribe",
     "unit",
     "validate",
+    "verify",
 ]
 
 _MODULES = ("kernels", "testing", "tile", "torch")
@@ -107,6 +116,10 @@ _LATER = {
     "Difference": "recordings.diff.result",
     "shrink": "recordings.shrink.reducing",
     "Shrunk": "recordings.shrink.result",
+    "verify": "verifying.verify",
+    "Verification": "verifying.result",
+    "transcribe": "verifying.transcribing",
+    "Transcript": "verifying.transcript",
 }
 
 

@@ -27,6 +27,7 @@ from samebits.cli import (
     running,
     selftest,
     studies,
+    verifying,
 )
 from samebits.cli.output import remark, take_notes
 
@@ -34,15 +35,8 @@ _HELP = ["-h", "--help"]
 
 _COMMANDS: tuple[Any, ...] = (
     *(products.matmul, products.compare, products.trace, explaining.explain, catalog.units, catalog.show),
-    *(
-        running.run,
-        capturing.capture,
-        probing.probe,
-        probing.validate,
-        hardware.layout,
-        hardware.doctor,
-        selftest.selftest,
-    ),
+    *(running.run, verifying.verify, verifying.transcribe, capturing.capture),
+    *(probing.probe, probing.validate, hardware.layout, hardware.doctor, selftest.selftest),
     *(recordings.record, recordings.replay, recordings.diff, recordings.shrink, benchmarks.bench, reports.report),
 )
 _GROUPS: dict[str, tuple[str, Sequence[Any]]] = {

@@ -78,6 +78,16 @@ class KernelGrid:
         kernel: GemmKernel | None = self._kernels[kernels[first + run]]
         return kernel
 
+    def has_one_kernel(self, call: Call) -> bool:
+        """Whether the layers on every side of this call's have one and the same kernel at every number of rows."""
+        name = sheet_name(call)
+        if name is None or not self.get(call):
+            return False
+        (ns, ks), (firsts, _, kernels) = self._sizes[name], _columns(self._path, name)
+        row, column = bisect.bisect_left(ns, call.n), bisect.bisect_left(ks, call.k)
+        layers = [max(row - i, 0) * len(ks) + max(column - j, 0) for i in (0, 1) for j in (0, 1)]
+        return len({int(kernel) for layer in layers for kernel in kernels[firsts[layer] : firsts[layer + 1]]}) == 1
+
 
 @functools.lru_cache(maxsize=8)
 def _columns(path: Path, sheet: str) -> tuple[Array, Array, Array]:

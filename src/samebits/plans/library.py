@@ -157,6 +157,18 @@ def adapted(plan: Plan, *, usual: bool, scaled: bool) -> Plan:
     return dataclasses.replace(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
 
 
+def is_settled(call: Call, gpu: str) -> bool:
+    """Whether a predicted plan lies where this card's library makes no choice, so that it is as good as recorded."""
+    folders = _catalogue().get(catalog.architecture(gpu).name, [])
+    grids = (_grid(folder / "grid.npz") for folder in folders if (folder / "grid.npz").exists())
+    own = next((grid for grid in grids if catalog.names_device(gpu, grid.gpu)), None)
+    return bool(own and own.has_one_kernel(call))
+
+
+def cards_with_data() -> list[str]:
+    return [folder.name for folders in _catalogue().values() for folder in folders]
+
+
 def has_data(architecture: str) -> bool:
     return architecture in _catalogue()
 

@@ -1,23 +1,44 @@
-"""The pytest plugin: a test that takes `sb_gpu` runs once for each chosen GPU.
+"""The pytest plugin: a test that takes `sb_gpu` runs once for each chosen GPU, and tests can be given a CUDA device.
 
 `pytest_plugins = ["samebits.testing.plugin"]` in conftest.py turns it on.
 """
 
+import contextlib
 from typing import Any
 
 import pytest
 
+import samebits as sb
+
 _DEFAULT = "a100,h100,b200,mi300x"
 _HELP = "GPUs or unit files for the sb_gpu fixture, separated by commas"
+_CUDA_HELP = "give the tests a simulated CUDA device: an NVIDIA GPU's name, or a file that `samebits capture` wrote"
+_REPORT = pytest.StashKey[Any]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sb-gpus", help=f"{_HELP} (default: {_DEFAULT})")
     parser.addini("sb_gpus", _HELP, default=_DEFAULT)
+    parser.addoption("--sb-cuda", metavar="GPU", help=_CUDA_HELP)
+    parser.addini("sb_cuda", _CUDA_HELP)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "sb_gpus(*gpus): the GPUs that the sb_gpu fixture gives this test")
+    if gpu := config.getoption("sb_cuda") or config.getini("sb_cuda"):
+        until_the_end = contextlib.ExitStack()
+        config.add_cleanup(until_the_end.close)
+        try:
+            config.stash[_REPORT] = until_the_end.enter_context(sb.torch.simulate(gpu))
+        except sb.SamebitsError as error:
+            raise pytest.UsageError(f"--sb-cuda: {error}") from None
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    report = config.stash.get(_REPORT, None)
+    if report and (report.operators or report.skipped or report.others):
+        terminalreporter.section("samebits")
+        terminalreporter.write_line(str(report))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

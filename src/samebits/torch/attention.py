@@ -53,6 +53,17 @@ def route(mode: Mode, *args: Any, **kwargs: Any) -> Any:
     raise RuntimeError("No available kernel. Aborting execution.")  # as PyTorch says on CUDA
 
 
+def allowed_backends(gpu: str) -> list[SDPBackend]:
+    """Return the back ends that are switched on, in the order in which this GPU tries them."""
+    is_on = {
+        SDPBackend.CUDNN_ATTENTION: _cuda.cudnn_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: _cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: _cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: _cuda.math_sdp_enabled(),
+    }
+    return [backend for backend in _order(_backends_of(gpu).prefers_cudnn) if is_on.get(backend)]
+
+
 @functools.lru_cache(maxsize=16)
 def _backends_of(gpu: str) -> AttentionBackends:
     return AttentionBackends(**packaged.toml("torch/attention.toml").get(catalog.architecture(gpu).name, {}))

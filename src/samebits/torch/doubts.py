@@ -19,7 +19,7 @@ DETERMINISTIC = "{} was computed by its usual kernel, which CUDA may replace und
 HAVE_DETERMINISTIC_KERNELS = ("cumsum", "upsample_bilinear2d", "upsample_bicubic2d")
 
 TAKE_HOST_SCALARS = ("add", "sub", "mul", "div", "floor_divide")
-_DEFAULT_ENVIRONMENT = {
+DEFAULT_ENVIRONMENT = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "CUBLASLT_WORKSPACE_SIZE": "1024",
     "DISABLE_ADDMM_CUDA_LT": "0",
@@ -32,7 +32,7 @@ def of_the_setup(target: Target, libraries: str) -> Iterator[str]:
     if target.capture:
         yield from (f"the capture failed its check on {name}" for name in target.capture.failed_checks)
     else:
-        changed = (name for name, usual in _DEFAULT_ENVIRONMENT.items() if os.environ.get(name, usual) != usual)
+        changed = (name for name, usual in DEFAULT_ENVIRONMENT.items() if os.environ.get(name, usual) != usual)
         yield from (f"{name} is set, which changes cuBLAS's kernels; capture the GPU with it" for name in changed)
     found_with = set() if isinstance(target.plans, Plan) else {plan.library for plan in target.plans.values()}
     for library in sorted(found_with - {""}):

@@ -1,5 +1,11 @@
 """Load a Hugging Face model of text for a command, and run it on made-up tokens."""
 
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,20 +14,56 @@ import torch
 from samebits.base.errors import BadValue, optional
 
 _NEW_TOKENS = 3
+# An implementation with a slash in its name is a kernel from the hub.
+_RUNS_CODE = re.compile(
+    r'"(quantization_config|transformers_weights|\w*implementation\w*(?=": (?:\{|"[^"]*/)))": (?!null)'
+)
+
+
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Keep transformers and the hub quiet, and turn any failure into one line."""
+    logging = optional("transformers", "models").logging
+    verbosity, shows_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # the hub, transformers and safetensors each have their own
+        raise BadValue(f"cannot load the model {name!r:.80}: {str(error).strip().partition(chr(10))[0]}") from None
+    finally:
+        logging.set_verbosity(verbosity)
+        if shows_progress:
+            logging.enable_progress_bar()
+
+
+def plain_config(name: str | Path) -> Any:
+    """Return a model's configuration, unless it could make transformers fetch code or read other files."""
+    transformers = optional("transformers", "models")
+    written, _ = transformers.PretrainedConfig.get_config_dict(name)
+    if found := _RUNS_CODE.search(json.dumps(written)):
+        raise BadValue(f"its configuration has {found[1]}, which samebits does not follow")
+    if Path(name, "adapter_config.json").exists():
+        raise BadValue("it is an adapter; merge it into its model first")
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    with loading(name):
+        return optional("transformers", "models").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def load_model(name: str, dtype: str | None) -> Any:
     """Return a model from the hub or a folder, on the CPU. Only safetensors are read, and none of its own code runs."""
     transformers = optional("transformers", "models")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with loading(name):
+        config = plain_config(name)
         named = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
         loader: Any = named if is_model else transformers.AutoModel
         how = {"dtype": getattr(torch, dtype) if dtype else "auto", "use_safetensors": True, "trust_remote_code": False}
         model = loader.from_pretrained(name, **how)
-    except Exception as error:  # the hub, transformers and safetensors each have their own
-        raise BadValue(f"cannot load the model {name!r:.80}: {str(error).strip().partition(chr(10))[0]}") from None
     if model.main_input_name != "input_ids":
         raise BadValue(
             f"expected a model of text, but {name!r:.80} takes {model.main_input_name}; use sb.torch.capture"

@@ -60,6 +60,17 @@ class Launch(NamedTuple):
         """Return all the words. The axes are the calls, a call's words and the threads."""
         return np.stack([stream.words(self.threads, call).T for call in range(self.calls)])
 
+    def words_of(self, stream: Stream, elements: Array) -> Array:
+        """Return the word that each of some elements gets."""
+        rounds, threads = np.divmod(elements, self.threads)
+        calls, places = np.divmod(rounds, WORDS)
+        words = np.empty(len(elements), np.uint32)
+        for call in np.unique(calls).tolist():
+            own = calls == call
+            first, last = int(threads[own].min()), int(threads[own].max())
+            words[own] = stream.words(last - first + 1, call, first)[threads[own] - first, places[own]]
+        return words
+
     def in_order(self, values: Array) -> Array:
         """Return each element's value, given values whose axes are those of `words`."""
         return values.reshape(-1)[: self.size]
