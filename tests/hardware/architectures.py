@@ -63,22 +63,27 @@ def normal(seed, shape):
     )
 
 
+def seeded_model(family, name, sizes, dtype, seed):
+    config = transformers.AutoConfig.for_model(name, **_SIZES | sizes)
+    with no_init_weights():
+        model = getattr(transformers, family).from_config(config, dtype=dtype)
+    model.tie_weights()
+    for number, (key, p) in enumerate(sorted(model.named_parameters())):
+        x = normal(seed + 100 * number, p.shape)
+        p.data.copy_(x / (2 * math.sqrt(p.shape[-1])) if p.ndim > 1 else x / 8 + key.endswith("weight"))
+    return model.eval()
+
+
 def build(name, seed):
     """Return a model on the CPU, and a padded batch for it."""
     family = (
         "AutoModelForCausalLM" if name in DECODERS else "AutoModel" if name in ENCODERS else "AutoModelForSeq2SeqLM"
     )
-    config = transformers.AutoConfig.for_model(name, **_SIZES | ARCHITECTURES[name])
-    with no_init_weights():
-        model = getattr(transformers, family).from_config(config, dtype=(torch.bfloat16, torch.float16)[seed % 2])
-    model.tie_weights()
-    for number, (key, p) in enumerate(sorted(model.named_parameters())):
-        x = normal(seed + 100 * number, p.shape)
-        p.data.copy_(x / (2 * math.sqrt(p.shape[-1])) if p.ndim > 1 else x / 8 + key.endswith("weight"))
+    model = seeded_model(family, name, ARCHITECTURES[name], (torch.bfloat16, torch.float16)[seed % 2], seed)
     batch, length = 1 + seed // 2 % 3, 20 + seed % 37
     tokens = (normal(seed, (batch, length)) * 32768).long() % 4000 + 5
     mask = (torch.arange(length) >= 5 * torch.arange(batch)[:, None]).long()
-    return model.eval(), {"input_ids": tokens, "attention_mask": mask if name in DECODERS else mask.flip(1)}
+    return model, {"input_ids": tokens, "attention_mask": mask if name in DECODERS else mask.flip(1)}
 
 
 def logits_digest(model, inputs, device="cpu"):

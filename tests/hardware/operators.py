@@ -208,8 +208,8 @@ def experts(r):
     return r.choice(calls.split(";")).strip(), names
 
 
-def unchecked(r):
-    """Losses, and rarer operators and forms. The name seeds their recorded calls."""
+def rarer(r):
+    """Losses, and other rarer operators and forms."""
     rows, classes = r.size(1, 20000), r.size(2, 40)
     labels = torch.tensor([r.choice([-100, *range(classes)]) for _ in range(rows)], device=r.device)
     x = r.view(1 << 17)
@@ -232,7 +232,7 @@ FAMILIES = {
     "cudnn": lambda r: attention(r, "CUDNN_ATTENTION"),
     "flash": lambda r: attention(r, "FLASH_ATTENTION"),
     "efficient": lambda r: attention(r, "EFFICIENT_ATTENTION"),
-    "unchecked": unchecked,
+    "rarer": rarer,
 }
 
 

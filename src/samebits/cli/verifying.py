@@ -20,7 +20,7 @@ def verify(
     transcripts: Annotated[list[Path], Argument(metavar="TRANSCRIPT...", help="JSON files.", show_default=False)],
     model: Annotated[str | None, Option(metavar="DIR", help="Use this model, and not the one that they name.")] = None,
     plans: Annotated[Path | None, Option(help="What `samebits capture` wrote on such a GPU.")] = None,
-    engine: Annotated[str | None, Option(help="cuda sends the products to any NVIDIA GPU.")] = None,
+    engine: Annotated[str, Option(help="cpu, or cuda to send the products to any NVIDIA GPU.")] = "cpu",
     tries: Annotated[int, Option(min=0, help="Give up after this many timings that get no further.")] = 64,
     dask: options.Dask = None,
     as_json: options.Json = False,

@@ -15,9 +15,8 @@ from samebits.base.errors import BadValue, optional
 
 _NEW_TOKENS = 3
 # An implementation with a slash in its name is a kernel from the hub.
-_RUNS_CODE = re.compile(
-    r'"(quantization_config|transformers_weights|\w*implementation\w*(?=": (?:\{|"[^"]*/)))": (?!null)'
-)
+_HUB_KERNEL = r'\w*implementation\w*(?=": (?:\{|"[^"]*/))'
+_RUNS_CODE = re.compile(rf'"(quantization_config|transformers_weights|{_HUB_KERNEL})": (?!null)')
 
 
 @contextlib.contextmanager

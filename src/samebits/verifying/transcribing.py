@@ -77,11 +77,6 @@ def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options
         own = logprobs.gather(1, made.sequences[row, width : width + len(tokens), None]).flatten().tolist()
         said = {"prompt": sequence[padding:width], "tokens": tokens, "logprobs": map(shortest, own)}
         batch = Batch(len(made.sequences), row, padding, any(paddings), sequence[0] if padding else 0)
-        said = {
-            "prompt": tuple(sequence[padding:width]),
-            "tokens": tuple(tokens),
-            "logprobs": tuple(map(shortest, own)),
-        }
         transcripts.append(Transcript(**shared, **{key: tuple(x) for key, x in said.items()}, batch=batch))
     return transcripts
 

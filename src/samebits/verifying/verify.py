@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 from samebits.base import parallel
-from samebits.base.checks import check_range, plain
+from samebits.base.checks import check_choice, check_range, plain
 from samebits.base.errors import BadType, BadValue, optional
-from samebits.engines.choose import engine_named
 from samebits.formats.format import as_format, format_of
 from samebits.ops.base.captured import Capture, capture_in
 from samebits.ops.base.operator import Target
@@ -37,7 +36,7 @@ def verify(  # type: ignore[misc]
     *,
     model: Any = None,
     plans: PlanSource | Capture = None,
-    engine: str | None = None,
+    engine: str = "cpu",
     tries: int = 64,
     executor: Executor | None = None,
 ) -> Verification | list[Verification]:
@@ -47,7 +46,7 @@ def verify(  # type: ignore[misc]
         transcripts: A `Transcript`, its file or its parsed JSON. Or a list of those, which share each model's load.
         model: A folder or a name on the hub, or a model that is loaded on the CPU. By default, the transcript's own.
         plans: A capture of the transcript's GPU, or captured plans, or the path of either.
-        engine: What computes the products, as for `sb.matmul`. `cuda` sends them to any NVIDIA GPU.
+        engine: `cuda` sends the products to any NVIDIA GPU. The bits are the same.
         tries: Where the GPU's attention does not repeat, give up after this many timings that get no further.
         executor: Spread the transcripts over this, such as a Dask client's. Each worker loads the model itself.
 
@@ -59,10 +58,9 @@ def verify(  # type: ignore[misc]
         raise BadType(f"expected a transcript, its path or a list of them, found {type(transcripts).__name__}")
     read = [_read(each) for each in ([transcripts] if is_one else transcripts)]
     check_range("tries", plain(tries), 0, 1 << 20)
-    if engine is not None:
-        engine_named(engine)
+    check_choice("engine", engine, ("cpu", "cuda"))
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
-    job = _Job(name, capture_in(plans) or as_plans(plans), engine, plain(tries))  # type: ignore[arg-type]
+    job = _Job(name, capture_in(plans) or as_plans(plans), "cuda" if engine == "cuda" else None, plain(tries))  # type: ignore[arg-type]
 
     order = sorted(range(len(read)), key=lambda place: job.model_for(read[place]))
     in_order = [read[place] for place in order]

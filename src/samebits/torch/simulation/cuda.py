@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -33,7 +34,8 @@ def patched(mode: Mode) -> Iterator[None]:
     answers = _device(mode) | _random(mode) | _memory(mode) | streams.answers(mode)
     answers |= dict.fromkeys(_DO_NOTHING.split(), _giving(None))
     answers |= {f"{name}Tensor": _tensor_type(f"{name}Tensor") for name in _TENSOR_TYPES.split()}
-    answers |= {"CUDAGraph": _refusing("a CUDA graph"), "_lazy_init": _refusing("this use of CUDA")}
+    answers |= {"CUDAGraph": type("CUDAGraph", (), {"__init__": _refusing("a CUDA graph")})}
+    answers |= {"_lazy_init": _refusing("this use of CUDA")}
     cuda_release = re.search(r"CUDA ([\d.]+)", mode.report.libraries)
     cudnn_release = re.search(r"cuDNN (\d+)\.(\d+)\.(\d+)", mode.report.libraries)
     cudnn_number = cudnn_release and int("{}{:0>2}{:0>2}".format(*cudnn_release.groups()))
@@ -48,8 +50,8 @@ def patched(mode: Mode) -> Iterator[None]:
         (torch.version, {"cuda": cuda_release and cuda_release[1]}),
         (torch.backends.cuda, {"is_built": _giving(True)}),
         (torch.backends.cudnn.m, {"is_available": _giving(True), "version": _giving(cudnn_number)}),  # type: ignore[attr-defined]
-        (torch, {"Generator": _AnyGenerator}),
-        (torch.distributed, {"init_process_group": _without_nccl(torch.distributed.init_process_group)}),
+        (torch, {"Generator": _AnyGenerator, "compile": _doubted(mode, torch.compile)}),
+        (torch.distributed, {"init_process_group": _without_nccl(vars(torch.distributed).get("init_process_group"))}),
         (extension, {"_get_cuda_arch_flags": _refusing("compiling a CUDA extension")}),
         (extension, {"_join_cuda_home": _refusing("compiling a CUDA extension")}),
         (
@@ -61,6 +63,7 @@ def patched(mode: Mode) -> Iterator[None]:
         for owner, values in by_owner:
             for name in values.keys() & vars(owner).keys():
                 undo.enter_context(mock.patch.object(owner, name, values[name]))
+        undo.enter_context(mock.patch.object(torch.Tensor, "record_stream", _giving(None)))
         yield
 
 
@@ -177,7 +180,19 @@ def _tensor_type(name: str) -> type:
     return TensorType(name, (), {"__module__": "torch.cuda", "dtype": on_host.dtype, "is_cuda": True})
 
 
-def _without_nccl(start: Callable[..., Any]) -> Callable[..., Any]:
+def _doubted(mode: Mode, compile: Callable[..., Any]) -> Callable[..., Any]:
+    """Libraries wrap functions that they never call, so only a call by the program's own files counts."""
+
+    @functools.wraps(compile)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        if "site-packages" not in sys._getframe(1).f_code.co_filename:
+            mode.doubt("torch.compile was left out, and its fused kernels round otherwise on the GPU")
+        return compile(*args, **kwargs)
+
+    return noted
+
+
+def _without_nccl(start: Any) -> Callable[..., Any]:
     def init_process_group(backend: Any = None, *args: Any, **kwargs: Any) -> Any:
         if backend is None or "nccl" in str(backend).lower():
             _refusing("NCCL")()

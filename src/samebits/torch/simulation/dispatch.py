@@ -15,6 +15,7 @@ from samebits.torch.shortcuts import Shortcuts
 from samebits.torch.simulation import places
 
 _TAKE_ONE_DEVICE = ("cat", "stack", "embedding", "where", "gather", "linear", "matmul", "eq", "lt", "gt")
+_TAKE_BOTH = ("copy", "index_put", "_index_put_impl", "bernoulli")
 _COMMUTE = ("add", "mul")
 _MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu! (in {})"
 
@@ -80,7 +81,7 @@ class SimulatedMode(Mode):
         """Refuse a call that mixes devices, as CUDA does. A host's tensor with no axes counts as a number there."""
         on_host = [x for x in places.tensors_in(given) if not places.is_on_gpu(x)]
         if any(x.ndim and x.numel() for x in on_host):
-            takes_one = (self.takes(name) and "index_put" not in name) or name in _TAKE_ONE_DEVICE
+            takes_one = (self.takes(name) and name not in _TAKE_BOTH) or name in _TAKE_ONE_DEVICE
             if takes_one and not _is_in_backward():
                 raise RuntimeError(_MIXED.format(name))
             return args

@@ -125,6 +125,5 @@ _OWN: dict[Any, Callable[..., Any]] = {
     Tensor.type_as: lambda x, other: _to(x, other),
     Tensor.__deepcopy__: _deep_copy,
     Tensor.pin_memory: lambda x, device=None: x.clone(),
-    Tensor.record_stream: lambda x, stream: None,
 }
 """The methods that move a tensor or depend on where it is."""

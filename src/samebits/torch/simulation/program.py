@@ -24,6 +24,7 @@ def start(request: str) -> None:
 
 
 def _finish(report: Emulation, process: int, is_quiet: bool, as_json: bool) -> None:
+    _until_exit.close()
     lines = []
     if _NEEDS_CUDA.search(str(getattr(sys, "last_value", ""))):
         lines.append("compiled CUDA code, such as an extension or a Triton kernel, needs a real GPU")

@@ -23,6 +23,9 @@ class Stream:
     def query(self) -> bool:
         return True
 
+    def is_capturing(self) -> bool:
+        return False
+
     def synchronize(self, *waited_for: Any) -> None:
         pass
 
