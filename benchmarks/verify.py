@@ -72,7 +72,7 @@ def large(folder):
         (transcript,) = sb.transcribe(model, prompt, min_new_tokens=800, max_new_tokens=800)
     transcript.save(folder / "transcript.json")
 
-    model = model.float().cpu()
+    model = model.cpu().float()
     with torch.no_grad():
         plain = seconds(lambda: model(torch.tensor([transcript.prompt + transcript.tokens])))
     model.to("meta")

@@ -51,25 +51,37 @@ VARIANTS = {
 }
 
 
-def hashes(number, device="cpu"):
-    (m, n, k), dtype = CASES[number]
+def hashes(number, case, device="cpu", names=VARIANTS):
+    (m, n, k), dtype = case
     made = (
         operand(3 * number + i, range(rows), range(columns))
         for i, (rows, columns) in enumerate([(m, k), (n, k), (m, n)])
     )
     x, w, c = (torch.from_numpy(each).to(device, dtype) for each in made)
-    return {name: sha256(to_numpy(variant(x, w, c), name))[:16] for name, variant in VARIANTS.items()}
+    return {name: sha256(to_numpy(VARIANTS[name](x, w, c), name))[:16] for name in names}
 
 
-def captured(number):
+def captured(number, case):
     with sb.torch.emulate("h100") as run:
-        hashes(number, "cuda")
+        hashes(number, case, "cuda")
     return sb.capture_plans(run.calls)
+
+
+def misses(number, case, plans, real):
+    """Return the variants whose bits are not the real ones. Their plans must be labelled as assumed."""
+    names = []
+    for name, expected in real.items():
+        with sb.torch.emulate("h100", plans) as run:
+            found = hashes(number, case, names=[name])[name]
+        if found != expected:
+            assert {plan.evidence for _, plan in run.products} == {"assumed"}, (name, case)
+            names.append(name)
+    return names
 
 
 if __name__ == "__main__":
     cases = []
-    for number in range(len(CASES)):
-        plans = [[to_data(call), to_data(plan)] for call, plan in captured(number).items()]
-        cases.append(json.dumps({"plans": plans, "hashes": hashes(number, "cuda")}))
+    for number, case in enumerate(CASES):
+        plans = [[to_data(call), to_data(plan)] for call, plan in captured(number, case).items()]
+        cases.append(json.dumps({"plans": plans, "hashes": hashes(number, case, "cuda")}))
     Path(sys.argv[1], RECORDED.name).write_text("[\n" + ",\n".join(cases) + "\n]\n")

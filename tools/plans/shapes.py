@@ -8,6 +8,7 @@ import numpy as np
 
 from samebits import Call, Plans
 
+_EXPERT_SIZES = (64, 30000), (64, 15000), (2, 512)  # the ranges of outputs, inputs and batches
 BATCHES = [*range(1, 17), 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096]
 
 
@@ -91,14 +92,24 @@ def random_call(rng: np.random.Generator, ragged: bool) -> Call:
 
 
 def batched_call(rng: np.random.Generator) -> Call:
-    """Mostly the products of eager attention, but one call in five has any sizes."""
+    """Mostly the products of eager attention and of experts, but one call in five has any sizes."""
     if rng.random() < 0.2:
         m, n, k, batch = (int(np.exp(rng.uniform(0, np.log(most)))) for most in (2048, 4096, 4096, 512))
         grain, dtype = int(rng.choice([1, 8, 64])), str(rng.choice(["bf16", "fp16", "fp32", "tf32"]))
         n, k, op = n + -n % grain, k + -k % grain, ("mm", "linear")[rng.integers(2)]
         if (batch + 1) * max(m * n, n * k, m * k) < 1e8:
             return Call(op, m, n, k, dtype, batch=batch + 1, transposed_a=bool(rng.random() < 0.1))
-    return attention_call(rng)
+    return expert_call(rng) if rng.random() < 0.2 else attention_call(rng)
+
+
+def expert_call(rng: np.random.Generator) -> Call:
+    """In a step of decoding, each token's chosen experts make a batch of matrices, each of which takes one vector."""
+    outputs, inputs, batch = (int(np.exp(rng.uniform(np.log(a), np.log(b)))) for a, b in _EXPERT_SIZES)
+    grain, dtype = int(rng.choice([32, 64, 128, 256])), str(rng.choice(["bf16", "bf16", "fp16", "fp32"]))
+    outputs, inputs = outputs + -outputs % grain, inputs + -inputs % grain
+    batch = min(batch, max(2, 300_000_000 // (outputs * inputs)))
+    m, n = (outputs, 1) if rng.random() < 0.75 else (1, outputs)
+    return Call("mm", m, n, inputs, dtype, batch=batch)
 
 
 def attention_call(rng: np.random.Generator) -> Call:

@@ -86,8 +86,10 @@ def choose_plan(
         plan = _under_settings(plan, issued)
     evidence = _not_recorded(plan).evidence
     plan = adapted(plan, usual=plain, scaled=issued.is_scaled)
-    if not plain and _is_a_checked_variant(call, gpu):
+    if not plain and _is_a_checked_variant(issued, plan, gpu):
         plan = dataclasses.replace(plan, evidence=evidence)
+    if not plain and call.bias and plan.kernel == "sgemm" and plan.splits and not issued.is_scaled:
+        plan = dataclasses.replace(plan, bias="first")  # its slices are added into the result, which starts as c
     if not plain and _adds_c_to_the_stored_result(issued, plan):
         plan = dataclasses.replace(plan, bias="rounded")
     return _for_layouts(plan, issued)
@@ -108,9 +110,15 @@ def nearest_call(issued: Issued) -> Call:
     return call
 
 
-def _is_a_checked_variant(call: Call, gpu: Gpu) -> bool:
-    """Whether the rules for a call that is not plain were checked on such a GPU, as they were for 16-bit products."""
-    return call.dtype == call.out_dtype in (FP16, BF16) and has_data(catalog.units_of(gpu)[0].architecture)
+def _is_a_checked_variant(issued: Issued, plan: Plan, gpu: Gpu) -> bool:
+    """Whether the rules for a call that is not plain were seen to hold for such calls on such a GPU."""
+    call = issued.call
+    if call.dtype != call.out_dtype or not has_data(catalog.units_of(gpu)[0].architecture):
+        return False
+    factors_round = any(abs(math.frexp(factor)[0]) not in (0, 0.5) for factor in (issued.alpha, issued.beta))
+    if factors_round and (len(plan.splits) > 1 or plan.kernel in ("cutlass", "sgemm")):
+        return False  # CUTLASS's kernels fuse either factor, and others apply alpha to each chain
+    return call.dtype in (FP16, BF16) or (call.dtype == FP32 and "dot" not in issued.operator)
 
 
 def _is_biased_by_a_row(issued: Issued) -> bool:

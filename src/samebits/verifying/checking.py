@@ -139,7 +139,7 @@ class Check:
         transcript, report = self._transcript, self._mode.report
         for stage, guesses in self._mode.guesses.items():
             if stage != passes.PREFILL or len(set(transcript.logprobs[: departure.step])) <= _CONFIRMING:
-                more = f", as are {len(guesses) - 1:,} more" if len(guesses) > 1 else ""
+                more = f", and so for {amount(len(guesses) - 1, 'other call')}" if len(guesses) > 1 else ""
                 yield f"{next(iter(guesses))}{more}; {_CAPTURE}"
         yield from report._doubts
         yield from report.uncertain
@@ -162,7 +162,7 @@ class Check:
 
 
 def _claim(transcript: Transcript) -> str:
-    parts = [f"{transcript.model:.200} in {transcript.dtype} on {transcript.gpu:.60}"]
+    parts = [f"{transcript.model or 'a model':.200} in {transcript.dtype} on {transcript.gpu:.60}"]
     parts += [f"a prompt of {amount(len(transcript.prompt), 'token')}", f"{transcript.decoding!s:.300}"]
     if transcript.batch.size > 1:
         parts.append(f"in a batch of {transcript.batch.size:,}")

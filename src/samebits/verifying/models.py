@@ -49,6 +49,8 @@ def is_streamed(model: Any) -> bool:
 
 
 def _folder(name: str, revision: str) -> Path:
+    if not name:
+        raise BadValue("the transcript names none, so give its folder")
     if Path(name).is_dir():
         return Path(name)
     hub = optional("huggingface_hub", "models")

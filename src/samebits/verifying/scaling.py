@@ -79,8 +79,8 @@ def _scaled(operator: Operator[Any], scale: Fraction) -> Operator[Any] | None:
 
 
 @_scaled.register
-def _(operator: Scan, scale: Fraction) -> None:
-    return None
+def _(operator: Scan, scale: Fraction) -> Operator[Any] | None:
+    return None if operator.format else operator
 
 
 @_scaled.register

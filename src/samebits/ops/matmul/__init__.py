@@ -30,7 +30,7 @@ from samebits.ops.base.call import OpCall, Unsupported
 from samebits.ops.base.live import LiveCall
 from samebits.ops.base.operator import Operator, Repeatable, Target
 from samebits.ops.base.pieces import Arrays, ArrayType, Grid, Piece
-from samebits.ops.matmul import calls
+from samebits.ops.matmul import calls, epilogue
 from samebits.ops.matmul.aligning import shared_outputs
 from samebits.plans.call import Call
 from samebits.plans.choosing import Issued, choose_plan
@@ -38,6 +38,7 @@ from samebits.plans.library import adapted, assumed_plan, claimed_for, library_p
 from samebits.plans.plan import Plan
 from samebits.plans.scheduling import schedule_of
 from samebits.runtime.settings import unusual
+from samebits.scalar.formulas import evaluate
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
 from samebits.units.unit import Unit
@@ -162,6 +163,10 @@ class Matmul(Operator[Plan]):
         how |= {"gpu": target.gpu, "plan": self.with_scaling(recipe), "threads": target.threads}
         if target.engine:
             how["engine"] = target.engine
+        if "c" in inputs and epilogue.is_fused(self.issued, recipe):
+            sums = matmul(a, b, **how | {"bias": None, "scale_a": None, "out_dtype": FP32})
+            operands = to_numpy(sums, "the sums"), self.issued.alpha, to_numpy(inputs["c"], "c"), self.issued.beta
+            return {"d": like(evaluate(epilogue.fused, *operands, into=self.issued.call.out_dtype), sums)}
         if "scale_result" not in inputs:
             return {"d": matmul(a, b, **how)}
         how["out_dtype"] = FP32
