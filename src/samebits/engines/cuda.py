@@ -145,5 +145,7 @@ def _view(x: Coded | None, queue: cuda.CudaQueue) -> View:
     words = x.words
     if is_tensor(words):
         return View(words.data_ptr(), byte_strides(words))
-    compact = np.ascontiguousarray(distinct(words))
-    return View(queue.send(compact), np.broadcast_to(compact, words.shape).strides)
+    own = distinct(words)
+    is_transposed = own.mT.flags.c_contiguous  # as a layer's weight is; the host would be slow to transpose it
+    compact = np.ascontiguousarray(own.mT if is_transposed else own)
+    return View(queue.send(compact), np.broadcast_to(compact.mT if is_transposed else compact, words.shape).strides)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from samebits.torch.report import Emulation, KnownCall
 from samebits.units import catalog
 
 REFUSALS = (SameEverywhere, Unsupported, Malformed)
+_LARGE_COPY = 1 << 23  # bytes
 
 
 class Computer:
@@ -108,8 +110,20 @@ def _as_tensor(x: Array, operator: Operator[Any], name: str, device: Any) -> Any
         expected, found = ArrayType(layout.dtype, layout.shape), ArrayType(x.dtype.name, x.shape)
         raise TypeError(f"{type(operator).__name__} declared its {name} as {expected}, but computed {found}")
     word = f"u{x.itemsize}"  # NumPy copies bf16 one value at a time
-    memory.view(word)[...] = x.view(word)
+    _copy(x.view(word), memory.view(word))
     return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def _copy(source: Array, target: Array) -> None:
+    """Copy a large array on all threads. Most of its time goes to the first touch of each page."""
+    if target.nbytes < _LARGE_COPY or not (source.flags.c_contiguous and target.flags.c_contiguous):
+        target[...] = source
+        return
+    flat_source, flat_target = np.broadcast_to(source, target.shape).reshape(-1), target.reshape(-1)
+    step = _LARGE_COPY // 4 // target.itemsize
+    parts = [slice(first, first + step) for first in range(0, target.size, step)]
+    with ThreadPoolExecutor(min(torch.get_num_threads(), len(parts)), "samebits") as pool:
+        list(pool.map(lambda part: np.copyto(flat_target[part], flat_source[part]), parts))
 
 
 def _delivered(results: Sequence[Any], arguments: Arguments, is_in_place: bool) -> Sequence[Any]:

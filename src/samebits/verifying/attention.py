@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from samebits.verifying.scaling import ScalingMode, with_size
 from samebits.verifying.transcript import Transcript
 
 IMPLEMENTATION = "samebits_steps"
+_ROWS_IN_A_TASK = 1024  # steps times heads
 _MASKED = float(np.finfo(np.float16).min)  # what cuDNN is given for a masked key
 
 
@@ -103,21 +105,30 @@ class Steps:
             recipe = self._for_keys(kernel, len(spans[place]))[1]
             return spans[place].start, recipe, math.ceil(len(spans[place]) / recipe.block)
 
-        for _, run in itertools.groupby(spans, blocks):
-            places = list(run)
+        def attend(places: list[int]) -> list[Fork]:
             span, steps = spans[places[-1]], slice(places[0], places[-1] + 1)
             operator, recipe = self._for_keys(kernel, len(span))
             bias = np.where(np.array(span) < padding, _MASKED, 0).astype(q.dtype) if span.start < padding else None
             keys = slice(span.start, span.stop)
             queries = Queries(q[..., steps, :], k[:, :, keys], v[:, :, keys], bias, len(span) - len(places))
-            target = dataclasses.replace(self._mode.target, threads=torch.get_num_threads())
             usual, others = target.within(operator.possible, queries, recipe, target)
+            forks = []
             for (_, key_head, member, row, features), values in others:
                 step, head = self._first_step + places[row], key_head * q.shape[2] + member
-                self.offered.append(Fork(step, self._layer, head, features.start, values.tobytes()))
-                if self.offered[-1] in self._taken:
+                forks.append(Fork(step, self._layer, head, features.start, values.tobytes()))
+                if forks[-1] in self._taken:
                     usual[0, key_head, member, row, features] = values
             _words(out)[0, steps] = _words(usual).reshape(-1, len(places), v.shape[-1]).swapaxes(0, 1)
+            return forks
+
+        most = max(_ROWS_IN_A_TASK // (q.shape[1] * q.shape[2]), 1)
+        runs = (list(run) for _, run in itertools.groupby(spans, blocks))
+        tasks = [run[first : first + most] for run in runs for first in range(0, len(run), most)]
+        workers = min(torch.get_num_threads(), len(tasks))
+        target = dataclasses.replace(self._mode.target, threads=torch.get_num_threads() // workers)
+        with ThreadPoolExecutor(workers, "samebits") as pool:
+            for forks in (pool.map if workers > 1 else map)(attend, tasks[::-1]):  # the longest first
+                self.offered += forks
 
     def _for_keys(self, kernel: Attention, keys: int) -> tuple[Attention, AttentionRecipe]:
         """Return the call that the GPU made for its whole batch at the step with this many keys, and its recipe."""

@@ -15,12 +15,13 @@ import torch
 from safetensors import safe_open
 
 from samebits.base.errors import BadValue, optional
+from samebits.engines.choose import thread_count
 from samebits.torch import pretrained
 from samebits.verifying.transcript import LARGEST_TABLE, shortest
 
 LARGEST_IN_MEMORY = 2 << 30
 """A checkpoint of more bytes than this is streamed: each module's weights are mapped only while it runs."""
-_HASHING_THREADS = 4
+_HASHING_THREADS = 12  # each holds one tensor in memory
 _TABLE_ULPS = 4
 
 _streams = weakref.WeakKeyDictionary[Any, Callable[[str], Any]]()
@@ -121,11 +122,8 @@ def weights_hash(model: Any) -> str:
     state = [(x.data_ptr(), x.dtype, 0 if x.is_inference() else x._version) for x in parameters.values()]
     if _hashes.get(model, (None,))[0] != state:
         read, names = _streams.get(model, parameters.get), list(parameters)
-        digests: list[Any] = []
-        with ThreadPoolExecutor(_HASHING_THREADS, "samebits") as pool:
-            for first in range(0, len(names), _HASHING_THREADS):
-                tensors = (read(name) for name in names[first : first + _HASHING_THREADS])
-                digests += pool.map(hashlib.sha256, map(_bytes_of, tensors))
+        with ThreadPoolExecutor(min(thread_count(None), _HASHING_THREADS), "samebits") as pool:
+            digests = list(pool.map(lambda name: hashlib.sha256(_bytes_of(read(name))), names))
         lines = "".join(f"{name} {digest.hexdigest()}\n" for name, digest in zip(names, digests, strict=True))
         _hashes[model] = state, hashlib.sha256(lines.encode()).hexdigest()
     return _hashes[model][1]
