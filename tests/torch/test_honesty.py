@@ -36,15 +36,11 @@ def run(program):
 
 
 NAMED = {
-    # CUDA has another generator.
-    "torch.rand(3)": "rand",
-    "torch.randn_like(x)": "randn_like",
-    "torch.randint(9, [3])": "randint",
-    "torch.randperm(5)": "randperm",
-    "n.random_(5)": "random_",
-    "(n > 0).bernoulli_(0.5)": "bernoulli_",
-    "x.multinomial(1)": "multinomial",
-    "F.dropout(x)": "bernoulli_",
+    # Draws that are not modelled.
+    "torch.rand(3, generator=torch.Generator())": "uniform_, since it was given a generator of the CPU's",
+    "torch.randn(3, dtype=torch.float64)": "normal_",
+    "x.cauchy_()": "cauchy_",
+    "torch.poisson(x.abs())": "poisson",
     "F.scaled_dot_product_attention(image, image, image, dropout_p=0.5)": "attention, since it has dropout",
     # Whole numbers that depend on rounding, or on the order of ties.
     "n.median(1)": "median",

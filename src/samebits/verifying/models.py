@@ -23,6 +23,7 @@ LARGEST_IN_MEMORY = 2 << 30
 """A checkpoint of more bytes than this is streamed: each module's weights are mapped only while it runs."""
 _HASHING_THREADS = 12  # each holds one tensor in memory
 _TABLE_ULPS = 4
+_ORIGINAL = "original_"
 
 _streams = weakref.WeakKeyDictionary[Any, Callable[[str], Any]]()
 _hashes = weakref.WeakKeyDictionary[Any, tuple[object, str]]()
@@ -136,18 +137,27 @@ def _bytes_of(x: Any) -> Any:
 def _tables(model: Any) -> dict[str, Any]:
     """Return the small buffers of floats that are not in the checkpoint."""
     saved = model.state_dict().keys()
-    buffers = ((name, x) for name, x in model.named_buffers() if name not in saved and "original" not in name)
+    buffers = ((name, x) for name, x in model.named_buffers() if name not in saved)
     return {name: x for name, x in buffers if x.is_floating_point() and x.numel() <= LARGEST_TABLE}
 
 
 def tables_of(model: Any) -> dict[str, tuple[float, ...]]:
-    """Return a model's tables. Of those that are equal and have one last name, as in each layer, only the first."""
+    """Return a model's tables. Of those that are equal and have one last name, as in each layer, only the first.
+
+    Dynamic rotary embeddings change their table as they run, so the copy that they keep of the original is taken.
+    """
+    tables = _tables(model)
     distinct: dict[object, tuple[str, tuple[float, ...]]] = {}
-    for name, x in _tables(model).items():
+    for name, x in tables.items():
         values = tuple(map(shortest, x.flatten().tolist()))
-        if all(map(math.isfinite, values)):
-            distinct.setdefault((name.rpartition(".")[2], values), (name, values))
+        has_original = any(other != name and other.replace(_ORIGINAL, "") == name for other in tables)
+        if all(map(math.isfinite, values)) and not has_original:
+            distinct.setdefault((_last_name(name), values), (name, values))
     return dict(distinct.values())
+
+
+def _last_name(name: str) -> str:
+    return name.rpartition(".")[2].replace(_ORIGINAL, "")
 
 
 def foreign_table(model: Any, claimed: Mapping[str, Sequence[float]]) -> str | None:
@@ -171,7 +181,7 @@ def with_tables(model: Any, claimed: Mapping[str, Sequence[float]]) -> Iterator[
     try:
         for name, values in claimed.items():
             for other, x in tables.items():
-                if other.rpartition(".")[2] == name.rpartition(".")[2] and torch.equal(before[other], before[name]):
+                if _last_name(other) == _last_name(name) and torch.equal(before[other], before[name]):
                     x.copy_(torch.tensor(values).view(x.shape))
         yield
     finally:

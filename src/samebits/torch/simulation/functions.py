@@ -64,7 +64,7 @@ class Devices(TorchFunctionMode):
 
 def _from_data(func: Any, args: Any, kwargs: Any, asked: bool | None, is_given_gpu: bool) -> Any:
     """Make a tensor of Python's or NumPy's values on the host, as PyTorch does, and then move it."""
-    is_one_tensor = bool(args) and torch.is_tensor(args[0])  # a list of tensors gives one on the host
+    is_one_tensor = any(map(torch.is_tensor, (*args, *kwargs.values())))  # a list of tensors gives one on the host
     to_gpu = is_given_gpu and is_one_tensor if asked is None else asked
     needs_gradient = kwargs.pop("requires_grad", False)
     made = func(*args, **kwargs)
