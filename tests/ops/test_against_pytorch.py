@@ -74,6 +74,7 @@ IMAGES = calls(
 )
 # These have tests of their own, or no counterpart on a CPU, or are reached only through another name.
 ELSEWHERE = r"_scaled_|_grouped_mm|log_sigmoid_backward|_logcumsumexp"
+ELSEWHERE += r"|multinomial|rand|bernoulli|uniform|(log_)?normal|exponential|native_dropout"
 
 SHAPE = (2, 6, 5, 8)
 LAYOUTS = {

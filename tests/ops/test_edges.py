@@ -48,7 +48,7 @@ def test_a_loss_is_summed_by_32_threads_and_then_by_halves(run):
     x = torch.zeros(33, 1)
     x[[0, 32, 1, 17], 0] = torch.tensor([2.0**24, 1, 1, 1])  # the first thread loses its 1, and the other two meet
     assert F.nll_loss(x, torch.zeros(33, dtype=torch.int64), reduction="sum").item() == -(2**24 + 2)
-    assert "1 assumed" in str(run)
+    assert run.is_certain
 
 
 @pytest.mark.usefixtures("run")
@@ -61,4 +61,4 @@ def test_a_mean_loss_counts_only_the_rows_that_are_not_ignored():
 def test_nansum_is_a_sum_with_zeros_for_nans(run):
     x = torch.arange(3000.0).view(3, -1).sin().log().nan_to_num(math.nan, neginf=0)
     sb.testing.assert_bits_equal(x.nansum(1), x.nan_to_num().sum(1))
-    assert "1 assumed" in str(run)
+    assert run.is_certain

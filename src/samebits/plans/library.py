@@ -118,7 +118,8 @@ def _plan_in(folder: Path, call: Call) -> Plan | None:
     evidence: PlanEvidence = "predicted"
     if table.exists() and (kernel := _table(table).get(call)):
         plan, evidence = plan_of(kernel, call), "recorded"
-    elif kernel := (grid.exists() and _grid(grid).get(call)) or (tree.exists() and _tree(tree).get(call)):
+    elif (grid.exists() and (kernel := _grid(grid).get(call))) or (tree.exists() and (kernel := _tree(tree).get(call))):
+        assert kernel
         plan = plan_of(kernel, call)
     elif model.exists():
         plan = _model(model, folder.name).predict(call)

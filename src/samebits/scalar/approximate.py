@@ -155,6 +155,6 @@ def sin_and_cos(x: Array) -> tuple[Array, Array]:
 
     def sine(angle: Array) -> Array:
         size = _values("sin")[np.where(angle & 1 << 23, ~angle, angle) & _FRACTION]
-        return np.where(angle & 1 << 24, -size, size)
+        return np.asarray(np.where(angle & 1 << 24, -size, size))
 
     return sine(fixed), sine(fixed + (1 << 23))

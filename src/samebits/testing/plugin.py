@@ -4,11 +4,12 @@
 """
 
 import contextlib
+import importlib
 from typing import Any
 
 import pytest
 
-import samebits as sb
+from samebits.base.errors import SamebitsError
 
 _DEFAULT = "a100,h100,b200,mi300x"
 _HELP = "GPUs or unit files for the sb_gpu fixture, separated by commas"
@@ -29,8 +30,9 @@ def pytest_configure(config: pytest.Config) -> None:
         until_the_end = contextlib.ExitStack()
         config.add_cleanup(until_the_end.close)
         try:
-            config.stash[_REPORT] = until_the_end.enter_context(sb.torch.simulate(gpu))
-        except sb.SamebitsError as error:
+            simulate = importlib.import_module("samebits.torch").simulate  # only this option needs PyTorch
+            config.stash[_REPORT] = until_the_end.enter_context(simulate(gpu))
+        except SamebitsError as error:
             raise pytest.UsageError(f"--sb-cuda: {error}") from None
 
 

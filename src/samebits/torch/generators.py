@@ -73,7 +73,7 @@ class CudaGenerator(torch._C.Generator):
     def __reduce__(self) -> tuple[Any, ...]:
         return CudaGenerator, (), self.get_state()
 
-    def __setstate__(self, state: torch.Tensor) -> None:
+    def __setstate__(self, state: Any) -> None:
         self.set_state(state)
 
 

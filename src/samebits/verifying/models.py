@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import safe_open
+from torch.utils.dlpack import from_dlpack
 
 from samebits.base.errors import BadValue, optional
 from samebits.engines.choose import thread_count
@@ -93,7 +94,7 @@ def _streamed(config: Any, files: Mapping[str, Path], dtype: Any) -> Any:
 
     def read(name: str) -> Any:
         with safe_open(files[name], "pt") as opened:
-            return torch.from_dlpack(opened.get_tensor(name)).to(dtype)  # which drops its offset in the file
+            return from_dlpack(opened.get_tensor(name)).to(dtype)  # which drops its offset in the file
 
     # Code that reads a weight without calling its module gets NaN, and so nothing that could pass for a result.
     absent = {x: torch.nn.Parameter(torch.tensor(math.nan, dtype=dtype).expand(x.shape), False) for x in names}
@@ -146,12 +147,12 @@ def tables_of(model: Any) -> dict[str, tuple[float, ...]]:
 
     Dynamic rotary embeddings change their table as they run, so the copy that they keep of the original is taken.
     """
-    tables = _tables(model)
     distinct: dict[object, tuple[str, tuple[float, ...]]] = {}
-    for name, x in tables.items():
+    for name, x in _tables(model).items():
         values = tuple(map(shortest, x.flatten().tolist()))
-        has_original = any(other != name and other.replace(_ORIGINAL, "") == name for other in tables)
-        if all(map(math.isfinite, values)) and not has_original:
+        kind = str(getattr(model.get_submodule(name.rpartition(".")[0]), "rope_type", ""))
+        is_dynamic = "dynamic" in kind or "longrope" in kind
+        if all(map(math.isfinite, values)) and is_dynamic == (_ORIGINAL in name):
             distinct.setdefault((_last_name(name), values), (name, values))
     return dict(distinct.values())
 

@@ -27,7 +27,7 @@ from samebits.torch.shortcuts import Shortcuts
 _VECTOR = 8  # rows of a multiple of this length all lie alike against the vectors that a kernel loads
 
 
-class ScalingMode(Mode):
+class ScalingMode(Mode):  # type: ignore[no-untyped-call]
     """A mode in which each call stands for one whose number of rows is `scale` times its own.
 
     Attributes:

@@ -75,9 +75,9 @@ def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options
         tokens = tokens[: next((place + 1 for place, token in enumerate(tokens) if token in stops), None)]
         logprobs = torch.stack([step[row] for step in made.logits[: len(tokens)]]).float().log_softmax(-1)
         own = logprobs.gather(1, made.sequences[row, width : width + len(tokens), None]).flatten().tolist()
-        said = {"prompt": sequence[padding:width], "tokens": tokens, "logprobs": map(shortest, own)}
+        said: dict[str, Any] = {"prompt": tuple(sequence[padding:width]), "tokens": tuple(tokens)}
         batch = Batch(len(made.sequences), row, padding, any(paddings), sequence[0] if padding else 0)
-        transcripts.append(Transcript(**shared, **{key: tuple(x) for key, x in said.items()}, batch=batch))
+        transcripts.append(Transcript(**shared, **said, logprobs=tuple(map(shortest, own)), batch=batch))
     return transcripts
 
 

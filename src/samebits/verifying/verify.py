@@ -28,7 +28,7 @@ _lock = threading.Lock()  # a model is set up for one transcript at a time
 
 
 @overload
-def verify(transcripts: Source, **options: Any) -> Verification: ...  # type: ignore[overload-overlap]
+def verify(transcripts: Source, **options: Any) -> Verification: ...
 @overload
 def verify(transcripts: Iterable[Source], **options: Any) -> list[Verification]: ...
 def verify(  # type: ignore[misc]
@@ -60,7 +60,7 @@ def verify(  # type: ignore[misc]
     check_range("tries", plain(tries), 0, 1 << 20)
     check_choice("engine", engine, ("cpu", "cuda"))
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
-    job = _Job(name, capture_in(plans) or as_plans(plans), "cuda" if engine == "cuda" else None, plain(tries))  # type: ignore[arg-type]
+    job = _Job(name, capture_in(plans) or as_plans(plans), "cuda" if engine == "cuda" else None, plain(tries))
 
     order = sorted(range(len(read)), key=lambda place: job.model_for(read[place]))
     in_order = [read[place] for place in order]

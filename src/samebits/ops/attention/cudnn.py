@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -176,13 +177,15 @@ class CudnnAttention(Attention):
             largest = np.fmax(largest, other_largest)
         results = evaluate(_normalised, out, totals, into=self.format)
         others = []
-        for row in map(tuple, np.argwhere(differing(results[0], results[2]).any(-1)).tolist()):
-            least, _, greatest = totals[:, *row, 0].view(np.int32)
+        rows: list[Any] = np.argwhere(differing(results[0], results[2]).any(-1)).tolist()
+        for row in rows:
+            least, _, greatest = totals[(slice(None), *row, 0)].view(np.int32)
             each_total = np.arange(least, greatest + 1, dtype=np.int32).view(np.float32)[:, None]
-            versions = evaluate(_normalised, out[row], each_total, into=self.format)
+            versions = evaluate(_normalised, out[tuple(row)], each_total, into=self.format)
             for first in range(0, self.value_size, _FEATURES):
-                place = (*row, slice(first, first + _FEATURES))
-                distinct = {version.tobytes(): version for version in versions[:, place[-1]]}
+                features = slice(first, first + _FEATURES)
+                place = (*row, features)
+                distinct = {version.tobytes(): version for version in versions[:, features]}
                 distinct.pop(results[1][place].tobytes(), None)
                 others += [OtherResult(place, values) for values in distinct.values()]
         return results[1], others

@@ -164,7 +164,8 @@ class Matmul(Operator[Plan]):
         if target.engine:
             how["engine"] = target.engine
         if "c" in inputs and epilogue.is_fused(self.issued, recipe):
-            sums = matmul(a, b, **how | {"bias": None, "scale_a": None, "out_dtype": FP32})
+            how |= {"bias": None, "scale_a": None, "out_dtype": FP32}
+            sums = matmul(a, b, **how)
             operands = to_numpy(sums, "the sums"), self.issued.alpha, to_numpy(inputs["c"], "c"), self.issued.beta
             return {"d": like(evaluate(epilogue.fused, *operands, into=self.issued.call.out_dtype), sums)}
         if "scale_result" not in inputs:

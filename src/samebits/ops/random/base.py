@@ -107,4 +107,4 @@ def normal(words: Array, size: int) -> Array:
 
 def wide(words: Array) -> Array:
     """Join each two words of a `Launch` into 64 bits, the first of them high."""
-    return words[:, ::2].astype(np.uint64) << np.uint64(32) | words[:, 1::2]
+    return np.asarray(words[:, ::2].astype(np.uint64) << np.uint64(32) | words[:, 1::2])

@@ -59,7 +59,7 @@ def simulate(
 
 @contextlib.contextmanager
 def _in_this_thread(mode: SimulatedMode) -> Iterator[None]:
-    with routed(), process.watching_autocast(register_autocast), mode, Devices():  # type: ignore[no-untyped-call]
+    with routed(), process.watching_autocast(register_autocast), mode, Devices():
         yield
 
 

@@ -94,7 +94,9 @@ def _properties(mode: Mode) -> types.SimpleNamespace:
     target, architecture = mode.target, catalog.architecture(mode.target.gpu)
     cards = packaged.toml("torch/simulation/cards.toml")
     name = target.capture.device if target.capture else str(target.gpu)
-    card = next((card for key, card in cards.items() if name.lower() in (key, card["name"].lower())), {})
+    card: dict[str, Any] = next(
+        (card for key, card in cards.items() if name.lower() in (key, card["name"].lower())), {}
+    )
     if not card:
         mode.note(f"the name and the memory of {name} are not known, so they were made up")
     number = target.capture.architecture if target.capture else next(x for x in architecture.aliases if "sm_" in x)

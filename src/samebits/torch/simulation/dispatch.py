@@ -73,7 +73,7 @@ class SimulatedMode(Mode):
                 result = super().__torch_dispatch__(func, types, args, kwargs)
             if not writes:
                 for x in places.tensors_in([result]):
-                    if not any(torch._C._is_alias_of(x, y) for y in places.tensors_in(given)):
+                    if not any(torch._C._is_alias_of(x, y) for y in places.tensors_in(given)):  # type: ignore[attr-defined]
                         places.put_on_gpu(x)
             return result
 

@@ -45,7 +45,7 @@ class Devices(TorchFunctionMode):
 
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
         device = kwargs.get("device")
-        if device is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():  # type: ignore[no-untyped-call]
+        if device is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():
             device = _device.CURRENT_DEVICE
         asked = None if device is None else places.names_the_gpu(device)
         if asked:
