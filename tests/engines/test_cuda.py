@@ -11,6 +11,7 @@ import pytest
 import samebits as sb
 from samebits.devices import machines
 from samebits.engines import cuda
+from samebits.engines.product import Coded
 from samebits.formats.arrays import like, to_numpy
 from samebits.formats.format import BF16, E4M3, FP32
 from samebits.plans import scheduling
@@ -217,3 +218,10 @@ def test_code_that_the_driver_does_not_take_is_an_error_of_ours(monkeypatch):
     device = types.SimpleNamespace(_modules={}, driver="13.0")
     with pytest.raises(sb.SamebitsError, match=r"UNSUPPORTED_PTX_VERSION, with a driver for CUDA 13\.0"):
         runtime.CudaGpu.function(device, b"", "kernel")
+
+
+@pytest.mark.parametrize("view", ["x", "x.mT", "x[:1].mT", "x[:, ::2].mT", "np.broadcast_to(x[0].T, (5, 4, 3))"])
+def test_an_array_is_sent_with_strides_that_give_its_values(view):
+    words, sent = eval(view, {"x": np.arange(24, dtype=np.uint16).reshape(2, 3, 4), "np": np}), []
+    strides = cuda._view(Coded(words, BF16), types.SimpleNamespace(send=sent.append)).strides
+    assert np.array_equal(np.ndarray(words.shape, words.dtype, sent[0].tobytes(), 0, strides), words)

@@ -65,6 +65,18 @@ def test_the_gpu_has_reproduces_bits_and_the_host_its_own():
         ("torch.nn.functional.pad(g, (1, 1))", "cuda"),
         ("torch.einsum('ij,kj', g, g)", "cuda"),
         ("torch.tril_indices(3, 3, device='cuda')", "cuda"),
+        ("g.new([1.0, 2.0])", "cuda"),
+        ("g.new(2, 3)", "cuda"),
+        ("X.to(torch.device(0))", "cuda"),
+        ("X.to(0)", "cuda"),
+        ("X.to_sparse().cuda()", "cuda"),
+        ("torch.sparse_coo_tensor([[0]], [1.0], [2], device='cuda', check_invariants=True).to_dense()", "cuda"),
+        ("torch.nn.LazyLinear(2).cuda()(g)", "cuda"),
+        ("torch.nn.DataParallel(torch.nn.Linear(1024, 2).cuda())(X)", "cuda"),
+        ("torch.nn.utils.rnn.pack_padded_sequence(g[..., None], [3] * 1024).batch_sizes", "cpu"),
+        ("torch.func.vmap(lambda a: a.to('cuda') + torch.ones(1, device='cuda'))(X)", "cuda"),
+        ("torch.func.grad(lambda a: (a * torch.ones(1, device=a.device)).sum())(g)", "cuda"),
+        ("torch.ctc_loss(g.T[:, None], g[:1, :2].long().abs(), torch.tensor([9]), torch.tensor([2]))", "cuda"),
         ("torch.empty(0, device='cuda').resize_(3)", "cuda"),
     ],
 )
@@ -111,6 +123,31 @@ def test_checkpointing_draws_the_same_mask_again():
         y = checkpoint(lambda x: torch.nn.functional.dropout(x) * x, x, use_reentrant=False)
         y.sum().backward()
         assert x.grad.tolist() == (2 * y).tolist()
+
+
+def test_code_that_runs_in_a_backward_pass_sees_the_gpu():
+    from torch.utils.checkpoint import checkpoint
+
+    seen = []
+    with sb.torch.simulate("h100"):
+        x = torch.ones(4, device="cuda", requires_grad=True)
+        x.register_hook(lambda gradient: seen.extend([gradient.device, torch.ones(1).device, gradient.cpu().numpy()]))
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            y = checkpoint(lambda a: a * torch.randn(4).cuda() * a.is_cuda, x, use_reentrant=True)
+        y.sum().backward()
+        assert x.grad.tolist() == y.tolist() == seen[2].tolist()
+    assert [device.type for device in seen[:2]] == ["cuda", "cpu"]
+
+
+def test_a_draw_that_is_not_reproduced_leaves_the_hosts_alone():
+    torch.manual_seed(0)
+    expected = torch.rand(2)
+    with sb.torch.simulate("h100") as run, torch.backends.cudnn.flags(enabled=False):
+        torch.manual_seed(0)
+        first, second = (torch.poisson(torch.full([9], 50.0, device="cuda")).tolist() for _ in range(2))
+        assert torch.equal(torch.rand(2), expected)
+    assert first != second
+    assert list(run.others) == ["poisson"]
 
 
 def test_reproduce_draws_as_cuda_does_and_says_when_the_seed_is_unclear():
@@ -160,6 +197,6 @@ def test_the_plugin_gives_a_suite_a_gpu(tmp_path):
     (tmp_path / "test_own.py").write_text(SUITE)
     line = [sys.executable, "-m", "pytest", "-p", "samebits.testing.plugin", "--sb-cuda", "h100"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run([*line, tmp_path], env=environment, capture_output=True, text=True, check=False)
     assert "1 passed" in done.stdout, done.stdout
     assert "1 normal call emulated as h100" in done.stdout

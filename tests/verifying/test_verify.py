@@ -147,6 +147,27 @@ def test_a_plan_that_is_only_predicted_refutes_nothing():
     assert "x128x4160 is only predicted" in found.reasons[0]
 
 
+@pytest.mark.parametrize(("name", "paddings"), [("phi", [0, 0, 0]), ("phi", [0, 5]), ("rwkv", [0, 0, 0])])
+def test_a_batch_takes_no_shortcut_that_is_meant_for_one_row(name, paddings):
+    model = seeded_model("AutoModelForCausalLM", name, SIZES, torch.bfloat16, 3)
+    mask = (torch.arange(12) >= torch.tensor(paddings)[:, None]).long()
+    prompts = torch.arange(5, 5 + mask.numel()).view(mask.shape)
+
+    def first_row_is_done(so_far, scores):
+        return torch.arange(len(so_far)) < (so_far.shape[1] > 14)
+
+    with sb.torch.reproduce("h100"):
+        transcripts = sb.transcribe(model, prompts, mask, max_new_tokens=6, stopping_criteria=[first_row_is_done])
+    assert [len(each.tokens) for each in transcripts[:2]] == [3, 6]
+    expected = "undetermined" if name == "rwkv" else "verified"  # transformers' RWKV mixes the rows as it decodes
+    assert {each.verdict for each in sb.verify(transcripts[:2], model=model)} == {expected}
+
+
+def test_the_claim_names_the_model_that_was_checked(folder):
+    found = sb.verify(dataclasses.replace(honest(), model="someone/else"), model=folder)
+    assert found.claim.startswith(f"{folder} in bf16")
+
+
 def test_another_hosts_tables_are_followed_and_then_put_back():
     model, table = copy.deepcopy(llama()), llama().model.rotary_emb.inv_freq.clone()
     model.model.rotary_emb.inv_freq = table.bfloat16()
@@ -249,6 +270,7 @@ def test_a_bad_transcript_gets_one_line(folder, tmp_path, capsys, changes, messa
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"transformers_weights": "adapter_model.bin"}, "transformers_weights"),
         ({"num_hidden_layers": 4}, "lack the weight"),
+        ({"return_dict": False}, "cannot run as claimed"),
         (None, "no other format"),
     ],
 )
@@ -277,6 +299,7 @@ def test_the_first_format_reads_and_writes_back(tmp_path):
     ("how", "message"),
     [
         ({"num_beams": 2}, "beam_search"),
+        ({"logits_processor": [transformers.TopPLogitsWarper(0.5)]}, "of your own"),
         ({"no_repeat_ngram_size": 2}, "NoRepeatNGram"),
         ({"attention_mask": torch.tensor([[1] * 11 + [0]])}, "padded on the left"),
     ],

@@ -43,8 +43,8 @@ class Steps:
         offered: The forks that the pass met, whether it took them or not.
     """
 
-    def __init__(self, mode: ScalingMode, transcript: Transcript) -> None:
-        self._mode, self._transcript = mode, transcript
+    def __init__(self, mode: ScalingMode, transcript: Transcript, is_eager: bool) -> None:
+        self._mode, self._transcript, self._is_eager = mode, transcript, is_eager
         self._kernels: dict[object, Attention | None] = {}
         self._recipes: dict[tuple[Attention, int], tuple[Attention, AttentionRecipe]] = {}
         self.begin(1, ())
@@ -80,7 +80,7 @@ class Steps:
 
     def _is_masked(self, span: range, window: float) -> bool:
         """Whether transformers gives a step's attention a mask."""
-        return self._transcript.batch.is_padded or len(span) >= window or "eager" in self._transcript.attention
+        return self._transcript.batch.is_padded or len(span) >= window or self._is_eager
 
     def _one_step(self, module: Any, q: Any, k: Any, v: Any, span: range, is_masked: bool, options: Any) -> Any:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -88,7 +88,7 @@ class Steps:
         function, mask = sdpa_attention_forward, None
         if is_masked:
             mask = (torch.arange(span.start, span.stop) >= self._transcript.batch.padding).view(1, 1, 1, -1)
-        if mask is not None and "eager" in self._transcript.attention:
+        if mask is not None and self._is_eager:
             function = sys.modules[type(module).__module__].eager_attention_forward
             mask = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
         k, v = (x[:, :, span.start : span.stop].clone(memory_format=torch.contiguous_format) for x in (k, v))

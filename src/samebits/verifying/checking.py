@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from samebits.base.errors import BadValue
+from samebits.base.errors import BadValue, SamebitsError
 from samebits.base.wording import amount, listed
 from samebits.ops.attention.cudnn import TIMING
 from samebits.ops.base.operator import Target
@@ -49,7 +49,7 @@ class Check:
 
     def run(self) -> Verification:
         transcript, model = self._transcript, self._model
-        claim, count = _claim(transcript), len(transcript.tokens)
+        claim, count = _claim(transcript, model.name_or_path), len(transcript.tokens)
         if transcript.weights and transcript.weights != models.weights_hash(model):
             reason = "its hash of the weights is not this model's, so one of the two is another model or revision"
             return Verification("undetermined", claim, count, reasons=(reason,))
@@ -61,10 +61,11 @@ class Check:
             try:
                 with reproducing(self._mode):
                     departure = self._first_departure()
-            except RuntimeError as error:
-                if "No available kernel" not in str(error):
-                    raise
-                raise BadValue(f"this run cannot attend by {listed(transcript.attention)} on a GPU either") from None
+            except (SamebitsError, MemoryError):
+                raise
+            except Exception as error:  # a model's configuration can break transformers in many ways
+                first_line = str(error).partition("\n")[0]
+                raise BadValue(f"the model cannot run as claimed: {type(error).__name__}: {first_line:.200}") from error
         if not departure:
             return Verification("verified", claim, count, count, notes=tuple(self._notes))
         reasons = (*self._reasons, *self._doubts(departure))
@@ -154,15 +155,18 @@ class Check:
             yield f"it ran with transformers {transcript.transformers:.40}, and this is {transformers.__version__}"
         if transcript.unusual:
             yield f"it ran with {listed(transcript.unusual, 'and'):.200}, which verify does not follow"
-        if transcript.batch.size > 1 and passes.has_experts(self._model):
-            yield "an expert's order of summation may depend on the batch's other rows"
+        if transcript.batch.size > 1 and not passes.takes_many_steps(self._model):
+            yield "this model's results may depend on the batch's other rows, as those of its experts can"
+        if transcript.batch.is_padded and passes.has_dynamic_rope(self._model):
+            yield "this model's rotary frequencies depend on the batch's other rows"
         window = getattr(self._model.config.get_text_config(), "sliding_window", None)
         if transcript.batch.is_padded and window and len(transcript.padded_prompt) + departure.step >= window:
             yield "past a sliding window, transformers' masks depend on the batch's other rows"
 
 
-def _claim(transcript: Transcript) -> str:
-    parts = [f"{transcript.model or 'a model':.200} in {transcript.dtype} on {transcript.gpu:.60}"]
+def _claim(transcript: Transcript, model_name: str) -> str:
+    """Describe what was checked. That is the model that was used, whichever the transcript names."""
+    parts = [f"{model_name or 'a model':.200} in {transcript.dtype} on {transcript.gpu:.60}"]
     parts += [f"a prompt of {amount(len(transcript.prompt), 'token')}", f"{transcript.decoding!s:.300}"]
     if transcript.batch.size > 1:
         parts.append(f"in a batch of {transcript.batch.size:,}")

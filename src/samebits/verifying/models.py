@@ -38,12 +38,12 @@ def load(name: str, revision: str, dtype: Any) -> Any:
         config = pretrained.plain_config(folder)
         files = _files_by_weight(folder)
         is_large = sum(file.stat().st_size for file in set(files.values())) > LARGEST_IN_MEMORY
-        if is_large and (model := _streamed(config, files, dtype)):
-            return model
-        how = {"config": config, "dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **how)
-        if missing := sorted(report["missing_keys"]):
-            raise BadValue(f"its files lack the weight {missing[0]}")
+        if not (is_large and (model := _streamed(config, files, dtype))):
+            how = {"config": config, "dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **how)
+            if missing := sorted(report["missing_keys"]):
+                raise BadValue(f"its files lack the weight {missing[0]}")
+    model.name_or_path = f"{name} at {revision}" if revision and not Path(name).is_dir() else name
     return model
 
 
@@ -78,8 +78,10 @@ def _files_by_weight(folder: Path) -> dict[str, Path]:
 
 
 def _streamed(config: Any, files: Mapping[str, Path], dtype: Any) -> Any:
-    """Return a model that reads its weights as it runs, or None if transformers must rename or convert them."""
+    """Return a model that reads its weights as it runs, or None if only `from_pretrained` can be trusted with it."""
     import transformers
+
+    from samebits.verifying.passes import takes_many_steps
 
     def without_memory(module: Any, name: str, x: Any) -> Any:
         return None if x is None or x.is_meta else torch.nn.Parameter(x.to("meta"), requires_grad=False)
@@ -87,6 +89,9 @@ def _streamed(config: Any, files: Mapping[str, Path], dtype: Any) -> Any:
     with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()  # type: ignore[no-untyped-call]
     names = {x: name for name, x in model.named_parameters()}
+    has_large_table = any(x.is_floating_point() and x.numel() > LARGEST_TABLE for x in model.buffers())
+    if has_large_table or not takes_many_steps(model):
+        return None
     if set(model.state_dict()) != set(dict(model.named_parameters(remove_duplicate=False))):
         return None
     if not set(names.values()) <= set(files) or model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict:

@@ -31,6 +31,12 @@ def has_experts(model: Any) -> bool:
     return any(getattr(model.config.get_text_config(), name, None) for name in _EXPERT_COUNTS)
 
 
+def has_dynamic_rope(model: Any) -> bool:
+    """Whether its rotary frequencies depend on the length of the batch's longest row."""
+    kind = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    return "dynamic" in kind or "longrope" in kind
+
+
 def takes_many_steps(model: Any) -> bool:
     """Whether a model's steps can go through one pass. That needs its attention, and nothing that mixes tokens."""
     layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
@@ -44,11 +50,14 @@ def as_transcribed(model: Any, transcript: Transcript) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(mock.patch.object(model, "generation_config", transformers.GenerationConfig()))  # type: ignore[no-untyped-call]
         undo.enter_context(torch.no_grad())
-        if transcript.attention:
-            undo.enter_context(_attending_by(model, "eager" if "eager" in transcript.attention else "sdpa"))
+        undo.enter_context(_attending_by(model, "eager" if _is_eager(model, transcript) else "sdpa"))
         if backends := [BACKENDS[name] for name in transcript.attention if name != "eager"]:
             undo.enter_context(sdpa_kernel(backends, set_priority=True))
         yield
+
+
+def _is_eager(model: Any, transcript: Transcript) -> bool:
+    return "eager" in transcript.attention or not model._supports_sdpa
 
 
 @contextlib.contextmanager
@@ -65,7 +74,7 @@ class Passes:
 
     def __init__(self, model: Any, transcript: Transcript, mode: ScalingMode) -> None:
         self._model, self._transcript, self._mode = model, transcript, mode
-        self._steps = Steps(mode, transcript)
+        self._steps = Steps(mode, transcript, _is_eager(model, transcript))
         self._keys_and_values: list[tuple[Any, Any]] = []
         transformers.AttentionInterface.register(attention.IMPLEMENTATION, attention.attention_function)
 
@@ -101,8 +110,8 @@ class Passes:
 
     @property
     def _rows(self) -> int:
-        """A row with no padding of its own needs a padded one beside it, or transformers would drop the mask."""
-        return 2 if self._transcript.batch.is_padded and not self._transcript.batch.padding else 1
+        """Two rows stand for any larger batch. One would not, since PyTorch and models take shortcuts for one."""
+        return min(self._transcript.batch.size, 2)
 
     def _keep(self, cache: Any) -> None:
         self._keys_and_values = [(layer.keys[:1], layer.values[:1]) for layer in cache.layers]
@@ -116,7 +125,9 @@ class Passes:
         transcript, prompt = self._transcript, self._transcript.padded_prompt
         tokens = torch.tensor([prompt + transcript.tokens[:first]] * self._rows)
         mask = torch.ones_like(tokens)
-        mask[0, : transcript.batch.padding] = mask[1:, 0] = 0
+        mask[0, : transcript.batch.padding] = 0
+        if transcript.batch.is_padded and not transcript.batch.padding:  # or transformers would drop the mask
+            mask[1:, 0] = 0
         stops = []
 
         def force(so_far: Any, scores: Any) -> Any:

@@ -23,7 +23,7 @@ _SETTINGS = {
 
 
 def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options: Any) -> list[Transcript]:
-    """Call `model.generate`, and return a transcript for each sequence. Each ends at its first stop token.
+    """Call `model.generate`, and return a transcript for each sequence. Each ends where its row was finished.
 
     Args:
         model: A causal language model of transformers, on an NVIDIA GPU. Under `sb.torch.reproduce` it is on the CPU.
@@ -46,12 +46,20 @@ def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
     paddings = [_padding(row) for row in mask.tolist()]
     gpu, libraries, seed, offset = _device(model)
-    seen: dict[str, Any] = {}
-    with mock.patch.object(model, "_get_logits_processor", functools.partial(_spy, model._get_logits_processor, seen)):
+    if options.get("logits_processor") or options.get("custom_generate"):
+        raise BadValue("a transcript cannot describe a logits_processor or a custom_generate of your own")
+    seen: dict[str, Any] = {"finished": []}
+    spies = {
+        "_get_logits_processor": functools.partial(_spy, model._get_logits_processor, seen),
+        "_get_stopping_criteria": functools.partial(_noting_stops, model._get_stopping_criteria, seen["finished"]),
+    }
+    with mock.patch.multiple(model, **spies):  # type: ignore[call-overload]
         how = options | {"output_logits": True, "return_dict_in_generate": True}
         made = model.generate(input_ids, attention_mask=mask, **how)
+    finished = torch.stack(seen["finished"], 1).tolist()
     config, width = seen["config"], input_ids.shape[1]
     stops = [] if config.eos_token_id is None else torch.tensor(config.eos_token_id).flatten().tolist()
+    stops = [token for token in stops if token < made.logits[0].shape[1]]
     decoding = seen["decoding"] | ({"seed": seed, "offset": offset} if config.do_sample else {})
     if "min_tokens" in decoding:
         decoding |= {"min_tokens": max(decoding["min_tokens"] - width, 0), "stop_tokens": tuple(stops)}
@@ -72,7 +80,7 @@ def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options
     transcripts, repeats = [], len(made.sequences) // len(input_ids)
     for row, sequence in enumerate(made.sequences.tolist()):
         padding, tokens = paddings[row // repeats], sequence[width:]
-        tokens = tokens[: next((place + 1 for place, token in enumerate(tokens) if token in stops), None)]
+        tokens = tokens[: next((step + 1 for step, is_done in enumerate(finished[row]) if is_done), None)]
         logprobs = torch.stack([step[row] for step in made.logits[: len(tokens)]]).float().log_softmax(-1)
         own = logprobs.gather(1, made.sequences[row, width : width + len(tokens), None]).flatten().tolist()
         said: dict[str, Any] = {"prompt": tuple(sequence[padding:width]), "tokens": tuple(tokens)}
@@ -119,6 +127,18 @@ def _spy(original: Any, seen: dict[str, Any], generation_config: Any, *args: Any
         else:
             raise BadValue(f"a transcript cannot describe the work of {kind}")
     return processors
+
+
+def _noting_stops(original: Any, finished: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """Return `generate`'s stopping criteria, made to note which rows each step has finished."""
+    criteria = original(*args, **kwargs)
+
+    class Noting(type(criteria)):  # type: ignore[misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            finished.append(super().__call__(*args, **kwargs))
+            return finished[-1]
+
+    return Noting(criteria)
 
 
 def _attention(model: Any, gpu: str) -> tuple[str, ...]:

@@ -43,6 +43,8 @@ class Batch:
         check_range("the batch's size", self.size, 1, LARGEST_BATCH)
         check_range("the batch's row", self.row, 0, self.size - 1)
         check_range("padding", self.padding, 0, MOST_TOKENS if self.is_padded else 0)
+        if self.is_padded and self.size == 1 and not self.padding:
+            raise BadValue("a batch of one is padded only if its row has padding")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from samebits.torch.report import Emulation
 from samebits.torch.routing import register_autocast, routed
 from samebits.torch.simulation import cuda
 from samebits.torch.simulation.dispatch import SimulatedMode
-from samebits.torch.simulation.functions import Devices
+from samebits.torch.simulation.functions import Devices, in_hooks
 
 _is_open = threading.Lock()
 
@@ -52,6 +52,7 @@ def simulate(
         undo.callback(mode.close)
         undo.enter_context(process.prepared())
         undo.enter_context(cuda.patched(mode))
+        undo.enter_context(in_hooks())
         undo.enter_context(_in_new_threads(mode))
         undo.enter_context(_in_this_thread(mode))
         yield mode.report

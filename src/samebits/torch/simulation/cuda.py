@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import re
 import sys
 import types
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import torch
-import torch.utils.cpp_extension
+import torch.nn.parallel._functions
 
 from samebits.base import packaged
 from samebits.base.errors import Unavailable
@@ -25,6 +26,8 @@ _DO_NOTHING = """
     init _lazy_call synchronize empty_cache ipc_collect reset_peak_memory_stats reset_max_memory_allocated
     reset_accumulated_memory_stats set_per_process_memory_fraction set_sync_debug_mode
 """
+_CUDNN_BENCHMARK_LIMIT = 10  # PyTorch's default
+_set_default_tensor_type, _get_device_module = torch.set_default_tensor_type, torch.get_device_module
 _MEMORY = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
 _TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 
@@ -41,29 +44,36 @@ def patched(mode: Mode) -> Iterator[None]:
     cudnn_number = cudnn_release and int("{}{:0>2}{:0>2}".format(*cudnn_release.groups()))
     accelerator = {"current_accelerator": _giving(torch.device("cuda")), "current_device_index": _giving(0)}
     accelerator |= {"set_device_index": _check_device, "set_device_idx": _check_device}
-    extension: Any = torch.utils.cpp_extension
     devices_in_files = torch.serialization._package_registry
     by_owner: list[tuple[Any, dict[str, Any]]] = [
         *((owner, answers) for owner in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.cuda.streams)),
         (torch.accelerator, answers | accelerator),
         (torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark"), _giving(0))),
         (torch.version, {"cuda": cuda_release and cuda_release[1]}),
-        (torch.backends.cuda, {"is_built": _giving(True)}),
+        (torch.backends.cuda, dict.fromkeys(("is_built", "is_flash_attention_available"), _giving(True))),
         (torch.backends.cudnn.m, {"is_available": _giving(True), "version": _giving(cudnn_number)}),  # type: ignore[attr-defined]
         (torch, {"Generator": _AnyGenerator, "compile": _doubted(mode, torch.compile)}),
+        (torch, {"set_default_tensor_type": _set_default_type, "get_device_module": _device_module}),
         (torch.distributed, {"init_process_group": _without_nccl(vars(torch.distributed).get("init_process_group"))}),
-        (extension, {"_get_cuda_arch_flags": _refusing("compiling a CUDA extension")}),
-        (extension, {"_join_cuda_home": _refusing("compiling a CUDA extension")}),
-        (
-            torch.serialization,
-            {"_package_registry": [(0, _location, _restored), *devices_in_files]},
-        ),
+        (torch.serialization, {"_package_registry": [(0, _location, _restored), *devices_in_files]}),
+        (torch.nn.parallel._functions.Scatter, {"forward": staticmethod(_to_the_one_gpu)}),
+        (torch.autograd.profiler.profile, {"__init__": _on_the_host_only(torch.autograd.profiler.profile.__init__)}),
+    ]
+    inherited_or_absent = [
+        (torch.Tensor, "record_stream", _giving(None)),
+        (torch.UntypedStorage, "cuda", lambda storage, *args, **kwargs: _restored(storage.clone(), "cuda")),
+        (torch._C, "_cuda_get_cudnn_benchmark_limit", _giving(_CUDNN_BENCHMARK_LIMIT)),
+        (torch._C, "_cuda_set_cudnn_benchmark_limit", _giving(None)),
     ]
     with contextlib.ExitStack() as undo:
         for owner, values in by_owner:
             for name in values.keys() & vars(owner).keys():
                 undo.enter_context(mock.patch.object(owner, name, values[name]))
-        undo.enter_context(mock.patch.object(torch.Tensor, "record_stream", _giving(None)))
+        for owner, name, value in inherited_or_absent:
+            undo.enter_context(mock.patch.object(owner, name, value, create=True))
+        extension = importlib.import_module("torch.utils.cpp_extension")  # only now, or it warns that CUDA is missing
+        for name in ("_get_cuda_arch_flags", "_join_cuda_home"):
+            undo.enter_context(mock.patch.object(extension, name, _refusing("compiling a CUDA extension"), create=True))
         yield
 
 
@@ -110,6 +120,8 @@ def _device(mode: Mode) -> dict[str, Any]:
     return {
         **dict.fromkeys(("is_available", "is_initialized", "is_tf32_supported", "is_bf16_supported"), _giving(True)),
         "_initialized": True,
+        "get_allocator_backend": _giving("native"),
+        "get_arch_list": lambda: [f"sm_{properties().major}{properties().minor}"],
         "device_count": _giving(1),
         "current_device": _giving(0),
         "set_device": _check_device,
@@ -131,7 +143,8 @@ def _memory(mode: Mode) -> dict[str, Any]:
         return answer
 
     answers = dict.fromkeys(_MEMORY.split(), unmeasured(int))
-    return answers | {"memory_stats": unmeasured(lambda: defaultdict(int)), "memory_summary": unmeasured(str)}
+    empties: dict[str, Any] = {"memory_stats": lambda: defaultdict(int), "memory_snapshot": list, "memory_summary": str}
+    return answers | {name: unmeasured(empty) for name, empty in empties.items()}
 
 
 def _random(mode: Mode) -> dict[str, Any]:
@@ -180,6 +193,27 @@ def _tensor_type(name: str) -> type:
             return on_host(*args).cuda(device)
 
     return TensorType(name, (), {"__module__": "torch.cuda", "dtype": on_host.dtype, "is_cuda": True})
+
+
+def _set_default_type(kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    _set_default_tensor_type(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
+def _to_the_one_gpu(ctx: Any, devices: Any, sizes: Any, axis: int, x: Any) -> tuple[Any]:
+    """Scatter a batch as `DataParallel` does."""
+    ctx.dim, ctx.input_device = axis, 0 if x.is_cuda else -1
+    return (x.to("cuda", copy=True),)
+
+
+def _device_module(device: Any = None) -> Any:
+    return _get_device_module("cuda" if device is None else device)
+
+
+def _on_the_host_only(make: Callable[..., None]) -> Callable[..., None]:
+    """Make the profiler leave out the GPU's kernels, of which there are none."""
+    return lambda *args, **kwargs: make(*args, **kwargs | {"use_device": None, "use_cpu": True})
 
 
 def _doubted(mode: Mode, compile: Callable[..., Any]) -> Callable[..., Any]:

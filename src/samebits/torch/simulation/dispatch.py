@@ -1,9 +1,10 @@
 """The dispatch mode that reproduces the operators on the simulated GPU, and leaves the rest to the CPU."""
 
+import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,7 @@ from samebits.torch.mode import Mode
 from samebits.torch.shortcuts import Shortcuts
 from samebits.torch.simulation import places
 
-_TAKE_ONE_DEVICE = ("cat", "stack", "embedding", "where", "gather", "linear", "matmul", "eq", "lt", "gt")
+_TAKE_ONE_DEVICE = ("cat", "stack", "embedding", "where", "gather", "convolution", "eq", "lt", "gt")
 _TAKE_BOTH = ("copy", "index_put", "_index_put_impl", "bernoulli")
 _COMMUTE = ("add", "mul")
 _MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu! (in {})"
@@ -33,13 +34,14 @@ class SimulatedMode(Mode):
         self.generators.is_seeded = True  # nothing can have drawn on this GPU yet
         self._scalars = _KnownScalars()
         self._closed = threading.Event()
-        self._was_on_gpu = False
+        self._was_on_gpu = self._is_drawing = False
 
     def for_another_thread(self) -> Self:
         """Return a mode that shares this one's report and generators."""
         other = copy.copy(self)
         torch.utils._python_dispatch.TorchDispatchMode.__init__(other)  # type: ignore[no-untyped-call]
         other._computer, other._shortcuts = Computer(self.target, self.report, self.generators), Shortcuts()
+        other._is_drawing = False
         return other
 
     def close(self) -> None:
@@ -55,10 +57,14 @@ class SimulatedMode(Mode):
         if tensors := list(places.tensors_in(args)):
             return not any(map(places.is_on_gpu, tensors))
         # A backward function makes its zeros where its gradients are, and they have most likely just been used.
-        return not (self._was_on_gpu if _is_in_backward() else places.this_thread.implied)
+        if places.this_thread.implied is None and torch._C._current_graph_task_id() != -1:
+            return not self._was_on_gpu
+        return not places.this_thread.implied
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
         if getattr(func, "is_view", False) and func._opname not in ("to", "contiguous", "reshape", "flatten"):
             return super().__torch_dispatch__(func, types, args, kwargs)
         with torch._C.DisableTorchFunction():
@@ -69,20 +75,37 @@ class SimulatedMode(Mode):
                 return func(*args, **kwargs)
             if places.this_thread.asked is None and not all(map(places.is_on_gpu, places.tensors_in(given))):
                 args = self._with_host_tensors(name, writes, args, given)
-            with places.asking_for(True):  # which holds for the operators that this one is built of
+            with places.asking_for(True), self._apart_from_the_hosts_draws(func):
                 result = super().__torch_dispatch__(func, types, args, kwargs)
             if not writes:
-                for x in places.tensors_in([result]):
-                    if not any(torch._C._is_alias_of(x, y) for y in places.tensors_in(given)):  # type: ignore[attr-defined]
+                for x in places.tensors_in([result[:1] if name == "_pack_padded_sequence" else result]):
+                    if not _is_alias(x, places.tensors_in(given)):
                         places.put_on_gpu(x)
             return result
+
+    @contextlib.contextmanager
+    def _apart_from_the_hosts_draws(self, func: Any) -> Iterator[None]:
+        """A draw that is left to PyTorch takes its numbers from the GPU's generator, as a CPU generator."""
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or self._is_drawing:
+            yield
+            return
+        host, own, state_of = torch.default_generator, self.generators.default, torch._C.Generator
+        before, self._is_drawing = host.get_state(), True
+        host.set_state(state_of.get_state(own))
+        try:
+            yield
+        finally:
+            state_of.set_state(own, host.get_state())
+            host.set_state(before)
+            self._is_drawing = False
 
     def _with_host_tensors(self, name: str, writes: bool, args: Any, given: Sequence[Any]) -> Any:
         """Refuse a call that mixes devices, as CUDA does. A host's tensor with no axes counts as a number there."""
         on_host = [x for x in places.tensors_in(given) if not places.is_on_gpu(x)]
         if any(x.ndim and x.numel() for x in on_host):
             takes_one = (self.takes(name) and name not in _TAKE_BOTH) or name in _TAKE_ONE_DEVICE
-            if takes_one and not _is_in_backward():
+            # PyTorch's own C++ makes some tensors unseen, so only the program's count.
+            if takes_one and any(_is_alias(x, places.this_thread.given) for x in on_host if x.ndim):
                 raise RuntimeError(_MIXED.format(name))
             return args
         if name in _COMMUTE and not writes and len(given) == 2 and args[0] is on_host[0]:
@@ -103,5 +126,5 @@ def _about(func: Any) -> tuple[str, bool]:
     return func._opname.removesuffix("_"), any(alias and alias.is_write for alias in returned)
 
 
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def _is_alias(x: Any, others: Iterable[Any]) -> bool:
+    return any(torch._C._is_alias_of(x, other) for other in others)  # type: ignore[attr-defined]

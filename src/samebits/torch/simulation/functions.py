@@ -1,8 +1,11 @@
 """The function mode that shows a program its tensors as CUDA's, and reads its `device` arguments."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,8 +16,9 @@ from samebits.torch.simulation import places
 
 _C: Any = torch._C
 _Tensor: Any = Tensor
-_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-_ONLY_READ_DEVICES = (torch.device, _C._nn._parse_to)
+_overrides: Any = torch.overrides
+_FROM_DATA: tuple[Any, ...] = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_FROM_DATA += (torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor)
 _NO_NUMPY = "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy it to host memory first."
 _ON_GPU = {
     _Tensor.device.__get__: places.GPU,
@@ -24,7 +28,7 @@ _ON_GPU = {
 }
 """What these give for a tensor on the GPU."""
 _ANYWHERE = {getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "layout")}
-_ANYWHERE |= {Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, *_ONLY_READ_DEVICES}
+_ANYWHERE |= {Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel}
 
 
 class Devices(TorchFunctionMode):
@@ -36,12 +40,15 @@ class Devices(TorchFunctionMode):
             return _ON_GPU[func] if places.is_on_gpu(args[0]) else func(*args)
         if own := _OWN.get(func):
             return own(*args, **kwargs)
-        is_given_gpu = any(map(places.is_on_gpu, places.tensors_in([*args, *kwargs.values()])))
+        given = list(places.tensors_in([*args, *kwargs.values()]))
+        is_given_gpu = any(map(places.is_on_gpu, given))
         if is_given_gpu and func in (Tensor.__repr__, Tensor.__format__) and (func is Tensor.__repr__ or args[0].ndim):
             with self:  # PyTorch's printer asks for the device
                 return torch._tensor_str._str(args[0], **kwargs)  # type: ignore[no-untyped-call]
-        if is_given_gpu and func in (Tensor.numpy, Tensor.__array__) and not kwargs.get("force"):
-            raise TypeError(_NO_NUMPY)
+        if is_given_gpu and func in (Tensor.numpy, Tensor.__array__):
+            if not kwargs.get("force"):
+                raise TypeError(_NO_NUMPY)
+            return func(*args, **kwargs).copy()
 
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
         device = kwargs.get("device")
@@ -52,14 +59,56 @@ class Devices(TorchFunctionMode):
             kwargs["device"] = "cpu"
         if func in _FROM_DATA:
             return _from_data(func, args, kwargs, asked, is_given_gpu)
-        before, places.this_thread.implied = places.this_thread.implied, is_given_gpu
-        try:
+        with places.calling(given, is_given_gpu):
             if asked is None:
                 return func(*args, **kwargs)
             with places.asking_for(asked):
                 return func(*args, **kwargs)
-        finally:
-            places.this_thread.implied = before
+
+
+@contextlib.contextmanager
+def in_hooks() -> Iterator[None]:
+    """Show the GPU to the code that autograd calls. PyTorch takes a mode away while that handles a function."""
+    autograd: Any = torch.autograd
+    push = _C._autograd._push_saved_tensors_default_hooks
+
+    def push_shown(*hooks: Any) -> None:
+        push(*map(_shown, hooks))
+
+    with (
+        mock.patch.object(autograd, "_engine_run_backward", _shown(autograd._engine_run_backward)),
+        mock.patch.object(_C._autograd, "_push_saved_tensors_default_hooks", push_shown),
+    ):
+        yield
+
+
+def _shown(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_open = any(isinstance(each, Devices) for each in _overrides._get_current_function_mode_stack())
+        with contextlib.nullcontext() if is_open else Devices(), places.calling((), None), places.asking_for(None):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _named(device: Any) -> Any:
+    """A number alone names a GPU."""
+    return f"cuda:{device}" if type(device) is int else device
+
+
+def _reading_a_device(func: Any) -> Callable[..., Any]:
+    def read(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _named(kwargs["device"])
+        if args and torch.is_tensor(args[0]) and places.is_on_gpu(args[0]):
+            args = places.GPU, args[0].dtype, *args[1:]
+        return func(*map(_named, args[:1]), *args[1:], **kwargs)
+
+    return read
+
+
+_parse_to = _reading_a_device(_C._nn._parse_to)
 
 
 def _from_data(func: Any, args: Any, kwargs: Any, asked: bool | None, is_given_gpu: bool) -> Any:
@@ -74,17 +123,11 @@ def _from_data(func: Any, args: Any, kwargs: Any, asked: bool | None, is_given_g
 
 
 def _to(x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
-    if args and torch.is_tensor(args[0]):
-        args = places.GPU if places.is_on_gpu(args[0]) else args[0].device, args[0].dtype, *args[1:]
     if kwargs.get("dtype", ...) is None:
         del kwargs["dtype"]
-    if isinstance(kwargs.get("device"), int):
-        kwargs["device"] = f"cuda:{kwargs['device']}"
-    if args and type(args[0]) is int:
-        args = f"cuda:{args[0]}", *args[1:]
     if len(flags := [each for each in args if isinstance(each, bool)]) == 2:
         copy, args = flags[1], args[:-1]
-    device, dtype, _, memory_format = _C._nn._parse_to(*args, **kwargs)
+    device, dtype, _, memory_format = _parse_to(*args, **kwargs)
     how = {"dtype": dtype or x.dtype, "memory_format": memory_format or torch.preserve_format}
     is_on_gpu = places.is_on_gpu(x)
     to_gpu = is_on_gpu if device is None else places.names_the_gpu(device)
@@ -92,6 +135,8 @@ def _to(x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     if to_gpu == is_on_gpu or (not to_gpu and device.type != "cpu"):
         return x.to(here, copy=copy, **how)
     # A copy between devices converts its values on the host.
+    if x.layout != torch.strided:
+        del how["memory_format"]
     return places.moved(x.to(here, **how), True) if to_gpu else places.moved(x, False).to(**how)
 
 
@@ -118,6 +163,8 @@ def _deep_copy(x: Any, memo: dict[int, Any]) -> Any:
 
 
 _OWN: dict[Any, Callable[..., Any]] = {
+    torch.device: _reading_a_device(torch.device),
+    _C._nn._parse_to: _parse_to,
     Tensor.to: _to,
     Tensor.cuda: _cuda,
     Tensor.cpu: lambda x, **how: _to(x, "cpu", **how),

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,25 @@ class _ThisThread(threading.local):
 
     Attributes:
         asked: Whether the program named the GPU or the host as their device. None if it named neither.
-        implied: Whether the function was given a tensor that is on the GPU.
+        implied: Whether the function was given a tensor that is on the GPU. None if PyTorch's own C++ is running.
+        given: The tensors that the function was given.
     """
 
     asked: bool | None = None
-    implied = False
+    implied: bool | None = None
+    given: Sequence[Any] = ()
 
 
 this_thread = _ThisThread()
 
 
 def _storage(x: Any) -> Any:
-    if x.layout == torch.sparse_coo:
-        x = x._values()
+    """Return what holds a tensor's values, and so its mark."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    if x.layout != torch.strided and not x.is_mkldnn:
+        with torch._C._DisableTorchDispatch():
+            x = x._values if x.is_nested else x._values() if x.is_sparse else x.values()
     return x.untyped_storage() if torch._C._has_storage(x) else x
 
 
@@ -60,6 +66,16 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
+def calling(given: Sequence[Any], implied: bool | None) -> Iterator[None]:
+    before = this_thread.given, this_thread.implied
+    this_thread.given, this_thread.implied = given, implied
+    try:
+        yield
+    finally:
+        this_thread.given, this_thread.implied = before
+
+
+@contextlib.contextmanager
 def asking_for(gpu: bool | None) -> Iterator[None]:
     before, this_thread.asked = this_thread.asked, gpu
     try:
@@ -76,18 +92,28 @@ def names_the_gpu(device: Any) -> bool:
     return bool(device.type == "cuda")
 
 
-class _Moved(torch.autograd.Function):
+class ToCopy(torch.autograd.Function):
+    """It has the name of PyTorch's own node, which printing a tensor shows."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Any, to_gpu: bool, memory_format: Any) -> Any:
-        ctx.to_gpu = to_gpu
+    def forward(x: Any, to_gpu: bool) -> Any:
         with asking_for(to_gpu):
-            return x.clone(memory_format=memory_format)
+            return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Any, None, None]:
-        return moved(gradient, not ctx.to_gpu), None, None
+    def setup_context(ctx: Any, inputs: tuple[Any, bool], output: Any) -> None:
+        ctx.to_gpu = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        return moved(gradient, not ctx.to_gpu), None
 
 
-def moved(x: Any, to_gpu: bool, memory_format: Any = torch.preserve_format) -> Any:
+ToCopy._backward_cls.__name__ = "ToCopyBackward0"
+
+
+def moved(x: Any, to_gpu: bool) -> Any:
     """Return a copy on the GPU or on the host, whose gradient goes back the other way."""
-    return _Moved.apply(x, to_gpu, memory_format)  # type: ignore[no-untyped-call]
+    return ToCopy.apply(x.data if torch.nn.parameter.is_lazy(x) else x, to_gpu)  # type: ignore[no-untyped-call]
