@@ -128,6 +128,7 @@ def parsers():
         "plans": on_file(
             "x.json", files("plans/*.json"), "plans show --plans {} --json", "matmul a.npy b.npy --gpu h100 --plan {}"
         ),
+        "transcripts": on_file("x.json", files("verifying/*.json"), "verify {} --model ."),
         "container": on_file("x.safetensors", files("recordings/version1.safetensors"), "replay {}"),
         "index": index,
         "benchmarks": on_file(

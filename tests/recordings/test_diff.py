@@ -48,7 +48,8 @@ def test_sums_over_the_batch_are_no_divergence(other, tmp_path, torch):
         with sb.torch.emulate("h100", batch_invariant=True), sb.record(path):
             model(x).sum().backward()
     found = sb.diff(first, other)
-    assert (found.same, found.incomparable > 2) == (True, True)
+    assert (found.divergence, found.same, found.incomparable > 2) == (None, False, True)
+    assert "not shown to be the same, since sum" in str(found)
 
 
 def test_two_gpus(made):
@@ -150,4 +151,4 @@ def test_a_repeated_prompt_must_give_repeated_results(compared):
 
 
 def test_a_mean_over_the_batch_does_not_make_its_gradients_diverge(compared):
-    assert compared(lambda layer, x, rows: layer(x[:rows]).square().mean().backward(), 2, 8).same
+    assert not compared(lambda layer, x, rows: layer(x[:rows]).square().mean().backward(), 2, 8).divergence

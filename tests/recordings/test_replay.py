@@ -106,6 +106,7 @@ def test_memory_does_not_grow_with_the_trace(tmp_path, torch, monkeypatch):
     monkeypatch.setattr("samebits.recordings.format.container._CHUNK", 1 << 20)
     emulated(tmp_path / "first.safetensors")
     sb.replay(tmp_path / "first.safetensors")
+    sb.plan_for("mm", 1, 512, 512, "fp16", gpu="h100")  # which loads a sheet of the grid, once
     tracemalloc.start()
     try:
         with sb.torch.emulate("h100"), sb.record(path := tmp_path / "x.safetensors"):

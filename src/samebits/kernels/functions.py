@@ -121,6 +121,12 @@ def _registered() -> bool:
     return bool(_library())
 
 
+def operator_names() -> list[str]:
+    """Return the names in `torch.ops.samebits`, after registering them."""
+    _library()
+    return list(_OPERATORS)
+
+
 @functools.cache
 def _library() -> Any:
     """Register the operators. The cache keeps the library alive, which keeps them registered."""

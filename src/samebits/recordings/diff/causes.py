@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from samebits.base.wording import listed
+from samebits.base.wording import amount, listed
 from samebits.recordings.diff.result import Run
 from samebits.recordings.format.entries import Entry, KernelLaunch, Setup
 from samebits.recordings.models import emulator_for, operator_of
@@ -19,6 +19,9 @@ def of_hashes(x: Entry, y: Entry) -> str:
     ours, theirs = (listed((each.dtype for each in entry.digests), "and") for entry in (x, y))
     if ours != theirs:
         return f"its results are {ours} against {theirs}"
+    shapes = [[each.shape for each in entry.digests] for entry in (x, y)]
+    if [shape[-1:] for shape in shapes[0]] != [shape[-1:] for shape in shapes[1]]:
+        return f"its results have the shapes {listed(shapes[0], 'and')} against {listed(shapes[1], 'and')}"
     if x.setup is None and y.setup is None:
         return "it is not a matrix product, and only hashes of its results were kept"
     return "only its hashes can be compared, since a recording lacks its arrays or is from a later release"
@@ -33,6 +36,9 @@ def of_rounding(setups: Sequence[Setup], runs: Sequence[Run]) -> str:
         return f"{listed(arguments)} differs"
     if any(run.explanation and run.explanation.verdict == "impossible" for run in runs):
         return f"{_SAME_OPERANDS} one result is not a rounding of their product"
+    if ours.grid and theirs.grid and (padding := abs(ours.grid.terms - theirs.grid.terms)):
+        zeros = amount(padding, "zero term")
+        return f"the operands are the same but for {zeros}, as padding adds, and that changes how the others are summed"
     if not all(run.plan_holds for run in runs):
         settings = one.call.settings.keys() & two.call.settings.keys()
         others = _those_that_hold(
@@ -69,6 +75,9 @@ def of_inputs(x: Entry, y: Entry, setups: Sequence[Setup], share_inputs: bool) -
     names = [name for name in x.inputs | y.inputs if x.inputs.get(name) != y.inputs.get(name)]
     if not names:
         return f"{_SAME_OPERANDS} its other arguments differ"
+    grids = [operator_of(setup).grid for setup in setups]
+    if grids[0] and grids[1] and grids[0].terms != grids[1].terms:
+        return f"it sums {grids[0].terms:,} terms against {grids[1].terms:,}, and the operands could not be lined up"
     return f"its operands differ already ({listed(names, 'and')}), so the cause lies before it"
 
 

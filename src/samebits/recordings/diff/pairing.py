@@ -1,6 +1,7 @@
 """Pair the entries of two runs, up to the first operator whose results differ.
 
-Two entries pair when they have the same `key`: the same kind, name, module and occurrence index.
+Two entries pair when they have the same `key`: the same kind, name, module and occurrence index. Where both runs are
+whole, operators that only one of them has are first passed over.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 from samebits.base.errors import BadValue
 from samebits.formats.compare import joined
+from samebits.formats.tensors import Shape
 from samebits.ops.base.pieces import Piece
+from samebits.recordings.diff.aligning import keys_in_first
 from samebits.recordings.diff.result import Tensors
 from samebits.recordings.diff.rows import Match, matched
 from samebits.recordings.format.entries import Entry, Key
@@ -25,17 +28,18 @@ class Pairing(NamedTuple):
     Attributes:
         diverging: The first pair of operators whose results differ, if there is one.
         agreeing: How many pairs before that have the same bits.
-        incomparable: How many pairs before that cannot be compared.
+        incomparable: The operators before that whose results cannot be compared.
         unpaired: For each run, the operators before that which the other run lacks.
         early: Operators before the first module that differ, though the weights and inputs do not.
-        same: Whether nothing differs, and neither run lacks anything that its filters would have kept.
+        same: Whether nothing differs, every result that rounds was compared, and neither run lacks anything that its
+            filters would have kept.
     """
 
     weights: Tensors
     inputs: Tensors
     diverging: tuple[Entry, Entry, Match] | None
     agreeing: int
-    incomparable: int
+    incomparable: list[Entry]
     unpaired: tuple[tuple[str, ...], tuple[str, ...]]
     early: list[str]
     same: bool
@@ -62,10 +66,18 @@ def pair(one: Recording, two: Recording) -> Pairing:
         ours = {key: x for key, x in ours.items() if key not in before_ours}
         theirs = {key: x for key, x in theirs.items() if key not in before_theirs}
 
-    diverging, agreeing, incomparable = None, 0, 0
+    is_filtered = one.head.drops_entries, two.head.drops_entries
+    if not any(is_filtered):
+        partners = keys_in_first(*entries)
+        theirs = {partners.get(key, key): y for key, y in theirs.items()}
+
+    has_same_inputs = inputs.identical and not (inputs.included or inputs.differing or inputs.unknown)
+    diverging, agreeing, incomparable = None, 0, []
     for x, y, match in judge.pairs(ours, theirs):
+        if match is None and has_same_inputs and not judge.batches_differ and shapes_of(x) != shapes_of(y):
+            match = Match(False)
         if match is None:
-            incomparable += 1
+            incomparable.append(x)
         elif match.same:
             agreeing += 1
             if match.rows:  # they agree only row by row, so the later pairs are judged as of different batches
@@ -78,11 +90,19 @@ def pair(one: Recording, two: Recording) -> Pairing:
 
     last = diverging[0].key if diverging else None
     unpaired = _unpaired(ours, theirs, last), _unpaired(theirs, ours, last)
-    is_filtered = one.head.drops_entries, two.head.drops_entries
     lacks_operators = (unpaired[0] and not is_filtered[1]) or (unpaired[1] and not is_filtered[0])
     lacks_tensors = (weights.unpaired or inputs.unpaired) and not any(is_filtered)
-    same = weights.same and inputs.same and not (diverging or lacks_operators or lacks_tensors)
+    is_unchecked = any(map(has_floats, incomparable))  # the others are indices and masks, which no device rounds
+    same = weights.same and inputs.same and not (diverging or lacks_operators or lacks_tensors or is_unchecked)
     return Pairing(weights, inputs, diverging, agreeing, incomparable, unpaired, early, same)
+
+
+def shapes_of(x: Entry) -> list[Shape]:
+    return [each.shape for each in x.digests]
+
+
+def has_floats(x: Entry) -> bool:
+    return any("int" not in each.dtype and each.dtype != "bool" for each in x.digests)
 
 
 def shared(one: Recording, x: Entry, two: Recording, y: Entry) -> Iterator[tuple[Piece, Piece]]:
@@ -117,7 +137,7 @@ class _Judge:
         disagreeing = [match for match in matches if not match.same]
 
         # A gradient, or a result whose shape ignores the batch, such as a loss, may be a sum over the batch.
-        has_same_shapes = [each.shape for each in x.digests] == [each.shape for each in y.digests]
+        has_same_shapes = shapes_of(x) == shapes_of(y)
         if disagreeing and not (self.batches_differ and (x.backward or has_same_shapes)):
             return disagreeing[0]
         if matches and not disagreeing:
@@ -129,9 +149,12 @@ class _Judge:
         gap = joined(ours.compare(theirs.outputs) for ours, theirs in shared(self.one, x, self.two, y))
         if gap.differing:
             return Match(False)
-        # A product may have been sampled, so any overlap counts. Other calls must share all the smaller one's outputs.
+        # Of a sampled product, any overlap counts. Otherwise the smaller call's outputs must all be shared, and a
+        # longer row has others that no batch accounts for.
         fewest = min(sum(each.size for each in entry.outputs.values()) for entry in (x, y))
-        return Match(True) if gap.compared and (x.kind == "product" or gap.compared == fewest) else None
+        is_whole = gap.compared >= fewest or x.selection or y.selection
+        are_as_wide = x.kind != "product" or shapes_of(x)[0][-1:] == shapes_of(y)[0][-1:] or self.batches_differ
+        return Match(True) if gap.compared and is_whole and are_as_wide else None
 
     def tensors(self, kind: str, *entries: Sequence[Entry]) -> Tensors:
         """Compare the weights, or the inputs."""

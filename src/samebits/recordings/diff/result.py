@@ -154,7 +154,8 @@ class Difference:
         incomparable: How many more there are whose shapes do not let them be compared.
         unpaired: For each run, the operators that the other lacks.
         divergence: The first operator whose results differ, with its `module` and the `cause`, or None.
-        same: Whether nothing differs, and neither run lacks anything that its filters would have kept.
+        same: Whether nothing differs, every floating-point result was compared, and neither run lacks anything that its
+            filters would have kept.
         notes: What the recordings leave out, and advice.
     """
 

@@ -187,6 +187,7 @@ class Head:
         unfinished: Why this is only the first part of a run, if it is.
         filters: What was left out on purpose, in words.
         drops_entries: Whether the filters leave out whole operators.
+        unmatched: The patterns of modules that matched none.
     """
 
     provenance: dict[str, str]
@@ -195,6 +196,7 @@ class Head:
     unfinished: str = ""
     filters: str = ""
     drops_entries: bool = False
+    unmatched: tuple[str, ...] = ()
 
     @property
     def notes(self) -> list[str]:
@@ -204,6 +206,7 @@ class Head:
             notes.append(f"this is only the first part of a run: {self.unfinished}")
         if self.filters:
             notes.append(f"it keeps only {self.filters}")
+        notes += [f"no module that ran matches {pattern!r:.80}" for pattern in self.unmatched]
         if self.unrecorded:
             hidden = ", ".join(f"{count:,} x {name}" for name, count in self.unrecorded.items())
             notes.append(f"the products inside these are not in it: {hidden}")

@@ -2,7 +2,7 @@
 
 import fnmatch
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,10 @@ class Filters:
         """Whether a module matches a pattern, or is inside one that does."""
         patterns = (pattern + ending for pattern in self.modules for ending in ("", ".*"))
         return not self.modules or any(fnmatch.fnmatchcase(module, pattern) for pattern in patterns)
+
+    def unmatched(self, modules: Collection[str]) -> tuple[str, ...]:
+        """Return the patterns that keep none of these modules."""
+        return tuple(pattern for pattern in self.modules if not any(map(Filters((pattern,)).keeps, modules)))
 
     def selection(self, grid: Grid | None) -> Selection:
         """Return the matrices, rows and columns to keep of a call."""

@@ -50,6 +50,7 @@ class Session:
         self.observer: Any = None
         self.unfinished, self.failure = "", ""
         self._turns: Counter[Key] = Counter()
+        self._modules: set[str] = set()
         self._setup_numbers: dict[str, int] = {}
         self._process, self._lock = os.getpid(), threading.RLock()
 
@@ -80,6 +81,7 @@ class Session:
         """
         turn, number = self._turns[entry.key], None
         self._turns[entry.key] += 1
+        self._modules.add(entry.module)
         if entry.kind == "product":
             number = self.products
             self.products += 1
@@ -114,6 +116,7 @@ class Session:
             unfinished=self.unfinished,
             filters=str(self.filters),
             drops_entries=bool(self.filters.modules or self.filters.calls),
+            unmatched=self.filters.unmatched(self._modules),
         )
         self.writer.finish(to_data(head), path)
         return True

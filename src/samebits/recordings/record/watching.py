@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from samebits import ops
+from samebits.kernels import functions
 from samebits.torch.keys import SpareKey, has_kernel, is_autocast_pending
 
 
@@ -47,6 +48,7 @@ _watchers: list[Watcher] = []
 def watching(watcher: Watcher) -> Iterator[None]:
     """Hand each operator to the watcher, in this thread and in those that compute its gradients."""
     key = _register()
+    _register_our_kernels()
     _watchers.append(watcher)
     try:
         with key.included():
@@ -99,22 +101,39 @@ def _register() -> SpareKey:
     return key
 
 
-def _kernel(
-    name: str, overload: str, written: tuple[tuple[int, str], ...], keys: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    operator = getattr(getattr(torch.ops.aten, name), overload)
+@functools.cache
+def _register_our_kernels() -> Any:
+    """Watch `sb.kernels` too. The cache keeps the library alive."""
+    library = torch.library.Library("samebits", "IMPL", _KEY_NAME)  # type: ignore[no-untyped-call]
+    for name in functions.operator_names():
+        library.impl(name, functools.partial(_our_kernel, name))  # type: ignore[no-untyped-call]
+    return library
 
+
+def _our_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _watched(f"sb.kernels.{name}", getattr(torch.ops.samebits, name).default, args, kwargs, [])
+
+
+def _watched(name: str, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], changed: list[Any]) -> Any:
     def run() -> Any:
         with _unwatched():
             return operator(*args, **kwargs)
 
     if not _watchers or torch.compiler.is_compiling():
         return run()
+    return _watchers[-1](Watched(name, operator, args, kwargs, changed), run)
+
+
+def _kernel(
+    name: str, overload: str, written: tuple[tuple[int, str], ...], keys: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    operator = getattr(getattr(torch.ops.aten, name), overload)
     known = ops.find(name)
-    if known and known.is_stored and _comes_again(operator, keys, args):
+    is_watched = _watchers and not torch.compiler.is_compiling()
+    if is_watched and known and known.is_stored and _comes_again(operator, keys, args):
         return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
     changed = [args[place] if place < len(args) else kwargs.get(key) for place, key in written]
-    return _watchers[-1](Watched(name, operator, args, kwargs, changed), run)
+    return _watched(name, operator, args, kwargs, changed)
 
 
 def _comes_again(operator: Any, keys: Any, args: tuple[Any, ...]) -> bool:
