@@ -20,9 +20,9 @@ def recorded(tmp_path):
 
     def record(program, gpu=None, **filters):
         emulation = sb.torch.emulate(gpu, batch_invariant=True) if gpu else contextlib.nullcontext()
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), sb.record(path := next(paths), **filters):
-            with emulation:
-                program()
+        path = next(paths)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), sb.record(path, **filters), emulation:
+            program()
         return path
 
     return record
