@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -148,6 +149,14 @@ def test_a_draw_that_is_not_reproduced_leaves_the_hosts_alone():
         assert torch.equal(torch.rand(2), expected)
     assert first != second
     assert list(run.others) == ["poisson"]
+
+
+def test_threads_that_draw_on_the_gpu_leave_the_hosts_generator_as_it_was():
+    with sb.torch.simulate("h100"):
+        before = torch.get_rng_state()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: torch.randn(100_000, device="cuda"), range(40)))
+        assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_reproduce_draws_as_cuda_does_and_says_when_the_seed_is_unclear():

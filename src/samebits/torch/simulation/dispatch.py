@@ -19,6 +19,7 @@ _TAKE_ONE_DEVICE = ("cat", "stack", "embedding", "where", "gather", "convolution
 _TAKE_BOTH = ("copy", "index_put", "_index_put_impl", "bernoulli")
 _COMMUTE = ("add", "mul")
 _MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu! (in {})"
+_swapping = threading.Lock()  # or one thread could put another's borrowed state back as the host's
 
 
 class _KnownScalars(doubts.Scalars):
@@ -90,14 +91,15 @@ class SimulatedMode(Mode):
             yield
             return
         host, own, state_of = torch.default_generator, self.generators.default, torch._C.Generator
-        before, self._is_drawing = host.get_state(), True
-        host.set_state(state_of.get_state(own))
-        try:
-            yield
-        finally:
-            state_of.set_state(own, host.get_state())
-            host.set_state(before)
-            self._is_drawing = False
+        with _swapping:
+            before, self._is_drawing = host.get_state(), True
+            host.set_state(state_of.get_state(own))
+            try:
+                yield
+            finally:
+                state_of.set_state(own, host.get_state())
+                host.set_state(before)
+                self._is_drawing = False
 
     def _with_host_tensors(self, name: str, writes: bool, args: Any, given: Sequence[Any]) -> Any:
         """Refuse a call that mixes devices, as CUDA does. A host's tensor with no axes counts as a number there."""
