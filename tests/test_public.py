@@ -25,9 +25,10 @@ RETURNED = {  # what is reached through a result, and has no name in a module
     "formats.compare": ("Gap",),
     "recordings.replay.relaunch": ("Relaunch",),
     "recordings.replay.result": ("Mismatch",),
+    "recordings.flow.origins": ("Origins",),
     "recordings.replay.spots": ("SpotCheck",),
 }
-RESULTS = (sb.Check, sb.Difference, sb.Explanation, sb.Format, sb.Probe, sb.Replay, sb.Shrunk, sb.Trace)
+RESULTS = (sb.Check, sb.Difference, sb.Explanation, sb.Format, sb.Probe, sb.Replay, sb.Shrunk, sb.ShrunkCall, sb.Trace)
 ONLY = {
     "Format": ("name", "dtype", "exponent_bits", "fraction_bits", "bias", "largest"),
     "Capture": ("device", "gpu", "libraries", "checks", "is_complete", "save", "load"),

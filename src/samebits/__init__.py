@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from samebits.recordings.record.session import record
     from samebits.recordings.replay.replaying import replay
     from samebits.recordings.replay.result import Replay
+    from samebits.recordings.shrink.call_result import ShrunkCall
     from samebits.recordings.shrink.reducing import shrink
     from samebits.recordings.shrink.result import Shrunk
     from samebits.verifying.result import Verification
@@ -72,6 +73,7 @@ __all__ = [
     "Replay",
     "SamebitsError",
     "Shrunk",
+    "ShrunkCall",
     "Split",
     "Trace",
     "Transcript",
@@ -116,6 +118,7 @@ _LATER = {
     "Difference": "recordings.diff.result",
     "shrink": "recordings.shrink.reducing",
     "Shrunk": "recordings.shrink.result",
+    "ShrunkCall": "recordings.shrink.call_result",
     "verify": "verifying.verify",
     "Verification": "verifying.result",
     "transcribe": "verifying.transcribing",

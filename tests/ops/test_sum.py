@@ -114,7 +114,8 @@ def test_other_gpus(x):
 def test_emulate_leaves_them_to_pytorch(x, tmp_path):
     with sb.torch.emulate("h100") as emulation, sb.record(path := tmp_path / "run.safetensors"):
         total = x.sum()
-    assert (total, emulation.others, [each.setup for each in entries(path)]) == (x.sum(), {"sum": 1}, [None])
+    assert (total, emulation.others) == (x.sum(), {"sum": 1})
+    assert sb.replay(path).replayed_on[0].startswith("the live cpu")
 
 
 def test_replay(x, tmp_path):
@@ -155,8 +156,6 @@ def test_diff_says_that_the_batch_changed_the_recipe(x, run):  # noqa: F811
     assert (found.operator, found.cause) == ("mean", "the operands are the same, and the recipes differ")
     assert (found.gap.compared, found.gap.first, [each.plan_holds for each in found.runs]) == (1, (row, 0), [True] * 2)
     assert "recipe: 32 x 1 threads an output, loading vectors of 4 (predicted)" in str(sb.diff(batch, one))
-    with pytest.raises(sb.SamebitsError, match="not a matrix product"):
-        sb.shrink(one, batch)
 
     for name, command in {"diff": f"diff {one} {batch}", "replay": f"replay {batch} --device cpu"}.items():
         Path(f"{name}.json").write_text(json.dumps(run(f"{command} --json", 1)))
@@ -177,7 +176,7 @@ def test_diff_tells_other_inputs_from_other_arguments(x, tmp_path):
     assert sb.diff(*paths[:2]).divergence.cause == "its operands differ already (self), so the cause lies before it"
     found = sb.diff(*paths[2:]).divergence
     assert (found.cause, found.settings) == (
-        "the operands are the same, and its other arguments differ",
+        "the operands are the same, and dim differs",
         {"dim": ([0], [1])},
     )
     assert json.dumps(sb.diff(*paths[2:]).as_data())

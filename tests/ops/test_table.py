@@ -66,7 +66,8 @@ def test_a_new_operator_is_reproduced_recorded_replayed_and_diffed(torch, tmp_pa
         raise Unsupported("it does not like these values")
 
     monkeypatch.setattr(Frexp, "compute", declined)
-    assert sb.replay(paths[0]).skipped == {"it does not like these values": 1}
+    with pytest.raises(sb.SamebitsError, match="can be replayed: it does not like these values"):
+        sb.replay(paths[0])
     monkeypatch.setattr(Frexp, "compute", lambda *_: {"mantissa": np.zeros(2)})
     with pytest.raises(TypeError, match="as fp32 2, but computed fp64 2"), sb.torch.reproduce("h100"):
         x.frexp()

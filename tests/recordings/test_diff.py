@@ -70,11 +70,13 @@ def test_weights_and_inputs_come_first(made, other):
     assert "Inputs: 1 different" in str(sb.diff(made(), other))
 
 
-def test_another_operator_is_known_by_its_hash(made, other, torch):
+def test_another_operator_gets_a_cause_too(made, other, torch):
     model = network()
     model[1] = torch.nn.GELU("tanh")
     emulated(other, model=model)
-    assert "First to diverge: gelu in 1\n  in 16 of 16 rows" in str(sb.diff(made(), other))
+    found = sb.diff(made(), other).divergence
+    assert (found.title, found.cause) == ("gelu in 1", "the operands are the same, and approximate differs")
+    assert (found.differing_rows, found.gap.compared, found.gap.differing > 0) == (16, 16 * 8192, True)
     model[1] = torch.nn.ReLU()
     emulated(other, model=model)
     assert sb.diff(made(), other).unpaired == (("gelu in 1",), ("relu in 1",))

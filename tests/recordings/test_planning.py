@@ -17,5 +17,5 @@ def test_the_order_and_the_place_of_c_are_found(torch, tmp_path, bias, shape):
         with sb.record(tmp_path / "run.safetensors"):
             torch.addmm(*(torch.ones(each).half() for each in (shape, (20, 512), (512, 24))))
         with Recording(tmp_path / "run.safetensors") as recording:
-            (found,) = identified([dataclasses.replace(recording.head.setups[0], recipe=None)], "cpu")
+            (found,) = identified([dataclasses.replace(recording.head.setups[-1], recipe=None)], "cpu")
     assert (found.remark, found.recipe) == ("", plan)

@@ -29,7 +29,7 @@ def test_a_product_is_kept_with_all_that_decides_its_bits(path, torch):
     model = network()
     y = emulated(path, model=model)
     with Recording(path) as recording:
-        _, (entry, setup) = recording.calls()
+        *_, (entry, setup) = recording.calls()
         piece = recording.piece(entry)
         assert {"torch", "numpy", "Python", "made"} <= set(recording.head.provenance)
     assert (str(entry), str(setup.operator)) == ("call 1 (addmm) in 2", "linear bf16 16x96x8192 bias")
@@ -72,12 +72,8 @@ def test_recording_changes_no_result(path, torch, context):
     for x, y in zip(found, expected, strict=True):
         assert_same_bits(to_numpy(x, "x"), to_numpy(y, "y"))
     replayed = sb.replay(path).operators
-    assert (
-        sum(count for name, count in replayed.items() if name not in ("sum", "mean", "prod"))
-        == len(products(path))
-        > 12
-    )
-    assert sb.replay(path).same
+    assert sum(replayed[name] for name in {each.name for each in products(path)}) == len(products(path)) > 12
+    assert (sb.replay(path).same, sb.replay(path).skipped) == (True, {})
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -121,11 +117,12 @@ def test_gradients_are_placed_in_their_modules(path, torch):
 def test_every_operator_and_layout_replays(path, torch, gpu, dtype, sample):
     torch.manual_seed(0)
     a, b, c, v = (torch.randn(*s).to(getattr(torch, dtype)) for s in ((3, 5, 40), (3, 40, 7), (3, 5, 7), (40,)))
+    unread = c[0] * torch.nan
     with sb.torch.emulate(gpu) if gpu else contextlib.nullcontext(), sb.record(path, lines=sample):
         torch.bmm(a, b), torch.bmm(a, b[:1].expand(3, -1, -1)), torch.mm(a[0, :, 1::2], b[1, 1::2])
         torch.mm(a[0, :1].expand(5, -1), b[0]), torch.mm(b[0].T, a[0].T), torch.mv(a[0], v), torch.dot(v, v)
         torch.addmv(c[0, :, 0], a[0], v, beta=2), torch.baddbmm(c[0, :, :1], a, b, alpha=0.3, beta=-1.5)
-        torch.addmm(c[0, 0, 0], a[0], b[0]), torch.addmm(c[0] * torch.nan, a[0], b[0], beta=0)
+        torch.addmm(c[0, 0, 0], a[0], b[0]), torch.addmm(unread, a[0], b[0], beta=0)
         c[1].addmm_(a[1], b[1]), torch.mm(a[2], b[2], out=c[2]), torch.addmm(c[0, :1].expand(5, -1), a[0], b[0])
         torch.mm(a[0, :0], b[0]), torch.mm(a[0, :, :0], b[0, :0])
     found = sb.replay(path)
@@ -192,11 +189,11 @@ def test_an_exception_leaves_a_prefix_that_says_so(path, torch):
 
 
 def test_a_recording_that_is_full_is_a_prefix(path, monkeypatch):
-    monkeypatch.setattr(container, "MAX_ARRAYS", 8)
+    monkeypatch.setattr(container, "MAX_ARRAYS", 6)
     emulated(path)
     assert (sb.replay(path).calls, sb.replay(path).notes) == (
         1,
-        ("this is only the first part of a run: it reached 8 arrays",),
+        ("this is only the first part of a run: it reached 6 arrays",),
     )
 
 
@@ -237,7 +234,7 @@ def test_an_earlier_recording_is_replaced_through_its_link(path):
         0o600,
     )
     with Recording(path) as recording:
-        assert recording.head.setups[0].operator.issued.call.m == len(inputs(2).flatten(0, -2))
+        assert recording.head.setups[-1].operator.issued.call.m == len(inputs(2).flatten(0, -2))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says when a file is opened")
@@ -291,6 +288,10 @@ with Writer(Path("run.safetensors")) as writer:
         ("run.safetensors", {"calls": 3}, "must be a range"),
         ("run.safetensors", {"calls": range(5, 2)}, "keeps nothing"),
         ("run.safetensors", {"lines": 0}, "lines must be"),
+        ("run.safetensors", {"budget": -1}, "budget must be"),
+        ("run.safetensors", {"budget": float("nan")}, "budget must be"),
+        ("run.safetensors", {"weights": "no"}, "weights must be"),
+        ("run.safetensors", {"lines": 2, "weights": False}, "lines stores samples"),
         ("run.safetensors", {"modules": [1]}, "names or patterns"),
     ],
 )

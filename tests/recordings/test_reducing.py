@@ -119,7 +119,7 @@ def test_a_recordings_text_stays_text(made, tmp_path):
     def change(lines, _):
         for line in lines[1:]:
             line["module"] = 'coding: utf-7\r"""\nraise SystemExit\x0c\x00\ud800'
-        for setup in lines[0]["setups"]:
+        for setup in (each for each in lines[0]["setups"] if "recipe" in each):
             setup["recipe"]["kernel"], setup["call"]["settings"] = (
                 "'); raise SystemExit #",
                 {"x; raise SystemExit; y": 1},

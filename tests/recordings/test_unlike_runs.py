@@ -37,6 +37,8 @@ def test_a_pattern_that_matches_no_module_is_reported(recorded):
 def test_results_of_other_shapes_from_the_same_input_diverge(recorded):
     x = torch.randn(4, 64)
     runs = (recorded(lambda w=width: nn.Sequential(nn.ReLU(), nn.AvgPool1d(w))(x)) for width in (2, 4))
+    assert sb.diff(*runs).divergence.cause == "the operands are the same, and kernel_size or stride differs"
+    runs = (recorded(lambda w=width: nn.Sequential(nn.ReLU(), nn.MaxPool1d(w))(x)) for width in (2, 4))
     found = sb.diff(*runs).divergence
     assert (found.module, found.cause) == ("1", "its results have the shapes (4, 1, 32) against (4, 1, 16)")
 

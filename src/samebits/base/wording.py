@@ -37,3 +37,9 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Lay out rows as the lines of a table, with two spaces between columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def first_few(names: Sequence[str], shown: int = 3) -> str:
+    """Write `a, b, c and 9 more`."""
+    text = ", ".join(names[:shown])
+    return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text

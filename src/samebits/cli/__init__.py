@@ -128,5 +128,6 @@ def _with_flags(message: str, arguments: Sequence[str]) -> str:
 def _in_flags(text: str) -> str:
     text = re.sub(r"round it with sb\.(cast|quantize).*", "pass --dtype to round it", text)
     text = re.sub(r"\bdtype=(?:'(\w+)')?", lambda found: f"--dtype {found[1] or ''}".strip(), text)
+    text = text.replace("with weights=", "with --weights")
     text = text.replace("run_code=True", "--run-code").replace("k= and tile=", "--k and --tile")
     return text.replace("out_dtype", "--out-dtype").replace("is b transposed?", "does b need --transpose-b?")

@@ -18,6 +18,9 @@ from samebits.plans.plan import Plan
 _KINDS = ("product", "launch", "operator", "weight", "input")
 
 Recorded = Annotated[Path, Argument(metavar="RECORDING", help="As `samebits record` writes it.", show_default=False)]
+WeightsFrom = Annotated[
+    str | None, Option(metavar="MODEL", help="The weights that a recording only names: a file, a folder or a hub name.")
+]
 LiveDevice = Annotated[str | None, Option(help="PyTorch on this device, such as cuda or cpu.")]
 
 
@@ -29,6 +32,10 @@ def record(
     ] = None,
     calls: Annotated[str | None, Option(metavar="FIRST:END", help="Keep only these products, as in a slice.")] = None,
     lines: Annotated[int | None, Option(help="Keep only this many rows and columns of each product.")] = None,
+    weights: Annotated[bool, Option(help="Store the modules' parameters, or only name them by hash.")] = True,
+    budget: Annotated[
+        float | None, Option(metavar="MB", help="Store this much of what replay could compute again; inf for all.")
+    ] = None,
     as_json: options.Json = False,
 ) -> int:
     """Run a PyTorch program as it is, and record what it computes. Exits with 2 if the program fails."""
@@ -37,11 +44,15 @@ def record(
     from samebits.recordings.record.program import record_program
 
     filters = Filters.of(
-        modules and options.items(modules, "--modules"), None if calls is None else _range(calls), lines
+        modules and options.items(modules, "--modules"),
+        None if calls is None else _range(calls),
+        lines,
+        weights,
+        budget,
     )
     status = record_program(command, output, filters, 2 if as_json else None)
     with Recording(output) as made:
-        kinds, head = Counter[str](entry.kind for entry in made.entries()), made.head
+        kinds, head = Counter[str](entry.kind for entry in made.entries() if not entry.view), made.head
         unknown = [(setup.operator, setup.remark) for setup in head.setups if setup.remark]
         notes = head.notes + [f"no {x.recipe_noun} was found for {x}: {remark}" for x, remark in unknown[:8] if x]
         if as_json:
@@ -71,6 +82,7 @@ def replay(
     seed: Annotated[int | None, Option(min=0, help="Chooses those outputs. By default it is random.")] = None,
     run_code: Annotated[bool, Option("--run-code", help="Run the recorded CUDA kernels. Trust the file.")] = False,
     pages: Annotated[bool, Option("--pages", help="Find the pages of input that each kernel depends on.")] = False,
+    weights: WeightsFrom = None,
     dask: options.Dask = None,
     as_json: options.Json = False,
 ) -> int:
@@ -78,16 +90,16 @@ def replay(
     from samebits.base.parallel import dask_executor
 
     count = None if samples is None else options.count(samples, "--samples")
-    how: dict[str, Any] = {"gpu": gpu, "device": device, "samples": count, "seed": seed}
+    how: dict[str, Any] = {"gpu": gpu, "device": device, "samples": count, "seed": seed, "weights": weights}
     with dask_executor(dask) as executor, progress("replaying"):
         found = sb.replay(recording, executor=executor, run_code=run_code, pages=pages, **how)
     return _shown("replay", found, as_json)
 
 
-def diff(first: Recorded, second: Recorded, as_json: options.Json = False) -> int:
+def diff(first: Recorded, second: Recorded, weights: WeightsFrom = None, as_json: options.Json = False) -> int:
     """Find where two recorded runs first diverge, and why. Exits with 1 if they differ."""
     with progress("comparing"):
-        found = sb.diff(first, second)
+        found = sb.diff(first, second, weights=weights)
     return _shown("diff", found, as_json)
 
 
@@ -113,12 +125,13 @@ def shrink(
     output: Annotated[
         list[Path] | None, Option("--output", "-o", help="Write a .py script and test, or a .safetensors recording.")
     ] = None,
+    weights: WeightsFrom = None,
     trace: Annotated[bool, Option("--trace", help="Print each model's steps.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Reduce a difference between GPUs, plans or runs to a few terms."""
+    """Reduce a difference between GPUs, plans or runs to a few terms or values."""
     from samebits.recordings.format.container import is_recording
-    from samebits.recordings.shrink.result import check_saving
+    from samebits.recordings.shrink.saving import check_saving
 
     gpus, plans = gpu and options.items(gpu, "--gpu"), plan and options.items(plan, "--plan")
     for path in output or ():
@@ -128,7 +141,7 @@ def shrink(
         given = inputs.operands(first, second, dtype, transpose_b)
     elif transpose_b:
         raise BadValue("--transpose-b is for two matrices; a recording has its own layouts")
-    sides: dict[str, Any] = {"gpu": gpus, "device": device}
+    sides: dict[str, Any] = {"gpu": gpus, "device": device, "weights": weights}
     if plans:
         sides["plan"] = _plans(plans, gpus, given, dtype, out_dtype, transpose_b)
     with progress("shrinking"):
@@ -139,7 +152,7 @@ def shrink(
     if as_json:
         print_json("shrunk", {"found": True} | found.as_data() if found else {"found": False})
     elif found:
-        print_lines(f"{found}\n\n{found.trace()}" if trace else str(found))
+        print_lines(f"{found}\n\n{found.trace()}" if trace and found.trace() else str(found))
     else:
         print_lines("The two sides agree on every output.")
 

@@ -84,7 +84,7 @@ def read_safetensors(path: Path, name: str | None, note: Note) -> Array:
         if entry["dtype"] == "F4":
             array = _unpacked(_array(stream, last - first, np.dtype(np.uint8), (last - first,), "C"), entry["shape"])
         else:
-            array = _array(stream, last - first, _safetensors_type(entry["dtype"]), tuple(entry["shape"]), "C")
+            array = _array(stream, last - first, safetensors_type(entry["dtype"]), tuple(entry["shape"]), "C")
     note_scales(name, array, names, note)
     return array
 
@@ -159,7 +159,7 @@ def _npy_type(descr: object, hint: Format | None) -> np.dtype[Any]:
     raise BadFile(f"it holds {str(descr)[:60]}, not real numbers")
 
 
-def _safetensors_type(name: str) -> np.dtype[Any]:
+def safetensors_type(name: str) -> np.dtype[Any]:
     if name in _SAFETENSORS_FORMATS:
         return _SAFETENSORS_FORMATS[name].dtype
     if plain := re.fullmatch(r"([FIU])(8|16|32|64)", name):

@@ -1,6 +1,7 @@
 """The kernels as functions of arrays. Tensors go through custom PyTorch operators, so `torch.compile` works."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from samebits.kernels import calls, epilogue
 from samebits.tile import Tile
 from samebits.units.catalog import Gpu
 
-_OPERATORS = {
+SCHEMAS = {
     "gemm": "(Tensor a, Tensor b, Tensor? bias, str? activation, str? out_dtype, bool fused, str? gpu) -> Tensor",
     "attention": "(Tensor q, Tensor k, Tensor v, bool causal, str? gpu) -> Tensor",
 }
@@ -121,10 +122,14 @@ def _registered() -> bool:
     return bool(_library())
 
 
+def argument_names(operator: str) -> list[str]:
+    return re.findall(r" (\w+)[,)]", SCHEMAS[operator])
+
+
 def operator_names() -> list[str]:
     """Return the names in `torch.ops.samebits`, after registering them."""
     _library()
-    return list(_OPERATORS)
+    return list(SCHEMAS)
 
 
 @functools.cache
@@ -132,7 +137,7 @@ def _library() -> Any:
     """Register the operators. The cache keeps the library alive, which keeps them registered."""
     torch = sys.modules["torch"]
     library = torch.library.Library("samebits", "DEF")
-    for name, schema in _OPERATORS.items():
+    for name, schema in SCHEMAS.items():
         library.define(name + schema)
         library.impl(name, run := getattr(calls, name), "CompositeExplicitAutograd")
         torch.library.register_fake(f"samebits::{name}", functools.partial(run, dry=True), lib=library)

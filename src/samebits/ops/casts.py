@@ -18,6 +18,7 @@ class Cast(FixedOperator):
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
         self.source = "src" if self.name == "copy" else "self"
+        self.unread = ("self",) if self.name == "copy" else ()
         x, shaped = call.tensor(self.source), call.tensor("self")
         dtype = shaped.dtype if self.name == "copy" else call.dtype("dtype") or x.dtype
         before, after = format_of(x.dtype), format_of(dtype)

@@ -20,7 +20,6 @@ class GroupedMatmul(Operator[Recipe]):
     """On Hopper, one CUTLASS kernel sums every output in one chain."""
 
     names = ("_grouped_mm",)
-    is_stored = False
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

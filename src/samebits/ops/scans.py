@@ -57,6 +57,8 @@ class Scan(FixedOperator):
         if math.prod(x.shape) <= (0 if truncates else 1):
             raise SameEverywhere("it has at most one value")
         self.results = {"out": TensorLayout.dense(self.dtype, x.shape)}
+        if math.prod(x.shape) == x.shape[self.axis] > 3 * _CUB_THREADS * (_CUB_BYTES // 4):  # past three tiles
+            self.repeats = False
 
     def form(self, target: Target) -> str:
         shape = self.call.tensor("self").shape

@@ -24,6 +24,8 @@ class ScatterAdd(FixedOperator):
     """The values are added in the order of their indices, and each sum is rounded to the tensor's format."""
 
     names = ("index_add", "scatter_add")
+    is_stored = True
+    repeats = False
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

@@ -1,5 +1,7 @@
 """The emulated GPU and recipe by which a recorded call is computed again."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,8 +25,10 @@ class Emulator(NamedTuple):
     gpu: str | Unit
     recipe: Any
 
-    def compute(self, inputs: Arrays, threads: int | None = None) -> Arrays:
-        return self.operator.run(inputs, self.recipe, Target(self.gpu, threads=threads))
+    def compute(self, inputs: Arrays, threads: int | None = None, doubts: Counter[str] | None = None) -> Arrays:
+        """Return the outputs. `doubts` gets the number for which the GPU itself may give other bits, by reason."""
+        target = Target(self.gpu, threads=threads, doubts=Counter() if doubts is None else doubts)
+        return self.operator.run(inputs, self.recipe, target)
 
     @property
     def unit(self) -> Unit | None:
@@ -42,6 +46,20 @@ def operator_of(setup: Setup) -> Operator[Any]:
     if setup.operator is None:
         raise BadValue(f"this release of samebits cannot compute that call of {setup.call.name:.40}")
     return setup.operator
+
+
+def checked_setups(setups: Sequence[Setup]) -> list[bool]:
+    """Say of each setup whether its calls are the device's work.
+
+    Exact calls are not. Nor is what a GPU's host computes, products aside: that only leads from one call to the next.
+    """
+    has_gpu = any(setup.device != "cpu" and not setup.is_exact for setup in setups)
+
+    def is_checked(setup: Setup) -> bool:
+        is_product = setup.operator is not None and setup.operator.kind == "product"
+        return not setup.is_exact and (setup.device != "cpu" or is_product or not has_gpu)
+
+    return list(map(is_checked, setups))
 
 
 def emulator_for(setup: Setup, gpu: Gpu | None = None, recipe: AnyRecipe | None = None) -> Emulator:

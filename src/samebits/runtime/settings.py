@@ -89,7 +89,20 @@ def applied(settings: Mapping[str, Setting], kind: str) -> Iterator[None]:
                 undo.callback(put, name, now[name])
                 put(name, value)
         undo.enter_context(torch.autocast(kind, enabled=False))
+        undo.enter_context(default_dtype(str(settings.get("default_dtype", "float32"))))
         yield
+
+
+@contextlib.contextmanager
+def default_dtype(name: str) -> Iterator[None]:
+    torch = optional("torch", "torch")
+    with _LOCK:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(vars(torch).get(name))
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
 
 
 @functools.cache

@@ -33,8 +33,8 @@ class Arguments(NamedTuple):
             tensors = found.outs if name in out_names else found.tensors
             if isinstance(value, torch.Tensor):
                 tensors[name] = value
-            elif isinstance(value, list | tuple) and value and all(isinstance(x, torch.Tensor) for x in value):
-                tensors |= {f"{name}.{index}": x for index, x in enumerate(value)}
+            elif isinstance(value, list | tuple) and any(isinstance(x, torch.Tensor) for x in value):
+                tensors |= {f"{name}.{index}": x for index, x in enumerate(value) if x is not None}
             elif name == "generator":
                 found = found._replace(generator=value)
             elif value is not None:

@@ -86,10 +86,13 @@ class Generators:
         self.is_seeded = False
         self._doubt = doubt
 
+    def find(self, given: Any) -> CudaGenerator | None:
+        """Return the generator that a call was given, or the default one. One of the CPU's gives None."""
+        return self.default if given is None else _by_address.get(given._cdata)
+
     def advance(self, given: Any, step: int) -> Stream:
         """Return the state of the generator that a call was given, or of the default one, and move it on."""
-        generator = self.default if given is None else _by_address.get(given._cdata)
-        if generator is None:
+        if (generator := self.find(given)) is None:
             raise Unsupported("it was given a generator of the CPU's")
         with _lock:
             stream, generator.stream = (

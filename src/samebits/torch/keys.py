@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+RECORDER_KEY = "TESTING_ONLY_GenericMode"
 
 
 class SpareKey:
@@ -36,6 +37,11 @@ class SpareKey:
     def set_included(self, included: bool) -> None:
         """Give this thread the key, or take it away, until further notice."""
         _C._dispatch_tls_set_dispatch_key_included(self.key, included)
+
+
+def recorder_sees() -> Any:
+    """Return a context in which a recorder, if there is one, sees the calls that a dispatch mode makes."""
+    return _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key(RECORDER_KEY), False)
 
 
 def has_kernel(operator: str, key: str) -> bool:

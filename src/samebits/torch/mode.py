@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from samebits import ops
 from samebits.base.errors import BadValue
 from samebits.ops.base.call import SameEverywhere
+from samebits.ops.base.numbers import MASKED
 from samebits.ops.base.operator import Operator, Target
 from samebits.torch import doubts, draws, experts, moving, process, races
 from samebits.torch.building import is_building_a_model
 from samebits.torch.calls import Arguments
 from samebits.torch.computing import REFUSALS, Computer
 from samebits.torch.generators import Generators
-from samebits.torch.keys import has_kernel
+from samebits.torch.keys import has_kernel, recorder_sees
 from samebits.torch.report import Emulation, KnownCall
 from samebits.torch.shortcuts import Shortcuts
 from samebits.units.unit import Unit
@@ -34,9 +35,8 @@ PADDING = (
 BUILT_ON_HOST = "a model was built or loaded with this CPU's own arithmetic, as it is before it moves to a GPU"
 _KEYS = torch._C.DispatchKey
 _TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
-_WHOLE_ON_CUDA = ("_fused_rms_norm",)  # only a CPU takes these apart
+WHOLE_ON_CUDA = ("_fused_rms_norm",)  # only a CPU takes these apart
 _BUILT_OF_OTHERS = ("logsumexp", "_safe_softmax", "_native_batch_norm_legit_no_training", "celu", "celu_")
-_MASKED = -5000  # masks add -10,000 or less to a score
 
 
 class NotReproduced(BadValue):
@@ -108,17 +108,17 @@ class Mode(TorchDispatchMode):
         is_ours = is_aten and self.takes(name)
         if name == "_grouped_mm" and self.takes_all:
             experts.decode_as_on_a_gpu(open_mode)
-        if _is_composite(func) and not (is_ours and name in _WHOLE_ON_CUDA):
+        if _is_composite(func) and not (is_ours and name in WHOLE_ON_CUDA):
             if not any(torch.is_tensor(x) and x.is_nested for x in args):
                 return self._decomposed(func, args, kwargs)
         elif self.takes_all and not func.is_view and self.is_on_host(args):
             self.note(BUILT_ON_HOST)
             return func(*args, **kwargs)
         elif is_aten and self.takes_all and (_is_built_of_others(name, args) or draws.calls_a_fill(func)):
-            with self:
+            with self, recorder_sees():
                 return func.redispatch(torch._C.DispatchKeySet(_KEYS.CPU), *args, **kwargs)
         elif is_aten and self.takes_all and draws.is_normal_of_tensors(func):
-            with self:
+            with self, recorder_sees():
                 return draws.normal_of_tensors(*args, **kwargs)
         elif is_aten and self.takes_all and races.only_writes(func, args, kwargs):
             return self._write(name, func, args, kwargs)
@@ -230,6 +230,14 @@ def _is_composite(func: Any) -> bool:
     return has_kernel(func.name(), "CompositeImplicitAutograd") and not has_kernel(func.name(), "CPU")
 
 
+@functools.cache
+def calls_our_operators(func: Any) -> bool:
+    """Whether PyTorch builds this operator of others, on a CPU as on CUDA. Those are reproduced in its place."""
+    return (
+        func.overloadpacket.__name__ in _BUILT_OF_OTHERS or draws.calls_a_fill(func) or draws.is_normal_of_tensors(func)
+    )
+
+
 def _is_built_of_others(name: str, args: Any) -> bool:
     """Whether this call only calls other operators, on a CPU as on CUDA. Those are then reproduced one by one."""
     is_a_loop = name == "_grouped_mm" and args[0].dtype != torch.bfloat16
@@ -240,4 +248,4 @@ def _masks_first_keys(scores: Any) -> bool:
     """Whether some query has its first key masked and a later one not."""
     if scores.ndim < 3 or not scores.numel() or scores.is_meta:
         return False
-    return bool(((scores[..., 0] < _MASKED) & (scores.amax(-1) >= _MASKED)).any())
+    return bool(((scores[..., 0] < MASKED) & (scores.amax(-1) >= MASKED)).any())

@@ -18,7 +18,7 @@ class NotEmulatedWarning(UserWarning):
     """Part of a run does not have the bits that were asked for, as when a product ran with PyTorch's own arithmetic."""
 
 
-@dataclass
+@dataclass(eq=False)
 class KnownCall:
     """One distinct call, the recipe that it was computed by, and how often it was made."""
 

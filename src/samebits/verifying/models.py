@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from torch.utils.dlpack import from_dlpack
 
 from samebits.base.errors import BadValue, optional
 from samebits.engines.choose import thread_count
+from samebits.files import checkpoints
 from samebits.torch import pretrained
 from samebits.verifying.transcript import LARGEST_TABLE, shortest
 
@@ -34,7 +34,9 @@ def load(name: str, revision: str, dtype: Any) -> Any:
     """Return a causal language model on the CPU. Only its configuration and safetensors are read."""
     transformers = optional("transformers", "models")
     with pretrained.loading(name):
-        folder = _folder(name, revision)
+        if not name:
+            raise BadValue("the transcript names none, so give its folder")
+        folder = checkpoints.folder_of(name, revision)
         config = pretrained.plain_config(folder)
         files = _files_by_weight(folder)
         is_large = sum(file.stat().st_size for file in set(files.values())) > LARGEST_IN_MEMORY
@@ -51,27 +53,9 @@ def is_streamed(model: Any) -> bool:
     return model in _streams
 
 
-def _folder(name: str, revision: str) -> Path:
-    if not name:
-        raise BadValue("the transcript names none, so give its folder")
-    if Path(name).is_dir():
-        return Path(name)
-    hub = optional("huggingface_hub", "models")
-    patterns = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
-    return Path(hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns))
-
-
 def _files_by_weight(folder: Path) -> dict[str, Path]:
-    files = [folder / "model.safetensors"]
-    if not files[0].exists():
-        index = folder / "model.safetensors.index.json"
-        if not index.exists():
-            raise BadValue("it has no model.safetensors, and no other format is read")
-        files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-    if any(file.suffix != ".safetensors" for file in files):
-        raise BadValue("its index names a file that is not safetensors")
     found: dict[str, Path] = {}
-    for file in files:
+    for file in checkpoints.files_in(folder):
         with safe_open(file, "pt") as opened:
             found |= dict.fromkeys(opened.keys(), file)
     return found

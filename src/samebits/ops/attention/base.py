@@ -4,9 +4,9 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from samebits.formats.format import FP32, Format
 from samebits.formats.tensors import TensorLayout
 from samebits.gemm.prepared import computed, unchecked_product
 from samebits.ops.base.call import Malformed, OpCall, Unsupported
-from samebits.ops.base.numbers import float_format
+from samebits.ops.base.numbers import MASKED, float_format
 from samebits.ops.base.operator import Operator, Recipe, Target
-from samebits.ops.base.pieces import Arrays
+from samebits.ops.base.pieces import Arrays, Piece
+from samebits.ops.base.windows import lined_up
 from samebits.reductions.tree import Deal, Fold, Merges, Tree
 from samebits.scalar import threads
 from samebits.scalar.formulas import Real, where
@@ -91,7 +92,7 @@ class Attention(Operator[AttentionRecipe]):
     """Only the output is computed. The results that a kernel keeps for its backward pass are returned empty."""
 
     recipe_type = AttentionRecipe
-    is_stored = False
+    shape_arguments = ("is_causal",)
     other_results: tuple[int | None, ...]
     """For each of PyTorch's results after the output, its value, or None for a tensor."""
 
@@ -162,6 +163,29 @@ class Attention(Operator[AttentionRecipe]):
         for splits, block in itertools.product(dict.fromkeys((chosen.splits, *counts)), (128, 64, 32, 256)):
             if (splits - 1) * block < self.keys:
                 yield AttentionRecipe(block=block, splits=splits)
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return {"scale": self.scale, "is_causal": self.is_causal}
+
+    def is_like(self, other: Operator[Any]) -> bool:
+        return isinstance(other, Attention)
+
+    def shared(self, ours: Piece, other: Self, theirs: Piece) -> Iterator[tuple[Piece, Piece]]:
+        """A padded batch has a mask where the other run has a flag, and often has its key heads repeated."""
+        if self.scale == other.scale and self.heads == other.heads:
+            yield from lined_up(self._spelled_out(ours), other._spelled_out(theirs))
+
+    def _spelled_out(self, piece: Piece) -> Piece:
+        """Give a call's arrays a key head for each query head, and a mask that hides keys by minus infinity."""
+        inputs, shape = piece.inputs, (self.batch, self.heads, self.queries, self.keys)
+        bias = inputs["attn_bias"].astype(np.float32) if "attn_bias" in inputs else np.float32(0)
+        is_hidden = bias < MASKED
+        if self.is_causal:
+            is_hidden = is_hidden | (np.arange(self.keys) > np.arange(self.queries)[:, None])
+        mask = np.broadcast_to(np.where(is_hidden, np.float32(-np.inf), bias), shape)
+        repeated = {name: inputs[name].repeat(self.heads // self.key_heads, 1) for name in ("key", "value")}
+        return Piece({"query": inputs["query"], **repeated, "attn_bias": mask}, piece.outputs)
 
     def outputs_of(self, results: Sequence[Any]) -> Arrays:
         return {"out": results[0]}

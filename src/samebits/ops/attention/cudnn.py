@@ -27,7 +27,7 @@ from samebits.ops.attention.base import (
     product,
     raised,
 )
-from samebits.ops.base.call import Unsupported
+from samebits.ops.base.call import OpCall, Unsupported
 from samebits.ops.base.operator import CHECKED_ON, Target
 from samebits.scalar import approximate
 from samebits.scalar.formulas import Real, evaluate, fma, where
@@ -91,6 +91,10 @@ def _joined(largest: Real, other_largest: Real, value: Real, other_value: Real) 
 class CudnnAttention(Attention):
     names = ("_scaled_dot_product_cudnn_attention",)
     other_results = (None, None, None, 0, 0, None, None, None)
+
+    def __init__(self, call: OpCall) -> None:
+        super().__init__(call)
+        self.repeats = not self._is_long_decoding
 
     def choose(self, target: Target) -> AttentionRecipe:
         target.check_cuda()

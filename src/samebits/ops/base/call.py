@@ -1,9 +1,12 @@
 """One call of a PyTorch operator, without its values."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from samebits.base.errors import BadValue
+from samebits.formats.arrays import MAX_DIMENSIONS
 from samebits.formats.tensors import TensorLayout
 from samebits.runtime.settings import Setting
 
@@ -104,3 +107,38 @@ class OpCall:
         if type(value) not in types:
             raise Malformed(f"expected {name} to be {expected}, found {value!r:.40}")
         return value
+
+
+def aten_overload(torch: Any, call: OpCall) -> Any:
+    packet = getattr(torch.ops.aten, call.name, None)
+    if packet is None or call.overload not in packet.overloads():
+        raise ValueError(f"it has no operator {call.name:.40}.{call.overload:.40}")
+    return getattr(packet, call.overload)
+
+
+def keywords_for(torch: Any, overload: Any, call: OpCall, tensors: Mapping[str, Any], device: Any) -> dict[str, Any]:
+    """Return the arguments with which PyTorch's operator makes a call on these tensors, and on this device."""
+    schema = overload._schema.arguments
+    keywords: dict[str, Any] = {each.name: None for each in schema if not each.has_default_value()}
+    keywords |= {name: _named(torch, value) for name, value in call.scalars.items()}
+    if any(each.name == "device" for each in schema):
+        keywords["device"] = device
+    lists: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+    for name, x in tensors.items():
+        list_name, dot, place = name.partition(".")
+        if dot:
+            lists[list_name][int(place)] = x
+        else:
+            keywords[name] = x
+    for name, items in lists.items():  # a list of indices may have gaps
+        keywords[name] = [items.get(place) for place in range(min(max(items) + 1, len(items) + MAX_DIMENSIONS))]
+    return keywords
+
+
+def _named(torch: Any, scalar: Any) -> Any:
+    """Turn text such as `torch.float32` back into what it names."""
+    if isinstance(scalar, str) and scalar.startswith(_DTYPE_PREFIX):
+        named = vars(torch).get(scalar.removeprefix(_DTYPE_PREFIX))
+        if isinstance(named, torch.dtype | torch.layout | torch.memory_format):
+            return named
+    return scalar

@@ -21,6 +21,8 @@ class Elementwise(FixedOperator):
     and the result is rounded once.
     """
 
+    suits_trials = True
+
     def promote(self, *names: str, makes_floats: bool = False) -> Format:
         """Return the common format of these arguments, which are tensors or numbers, and note the result's layout.
 

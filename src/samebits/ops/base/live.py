@@ -1,7 +1,6 @@
 """Run a recorded call with PyTorch on a live device, with the strides, alignment and settings that it had."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from samebits.capture.live import Live
 from samebits.formats.arrays import distinct, like, to_numpy, words_of
 from samebits.formats.tensors import ALIGNMENT, TensorLayout
+from samebits.ops.base.call import keywords_for
 from samebits.ops.base.operator import Operator
 from samebits.ops.base.pieces import Arrays, Piece, Selection
 from samebits.runtime import settings
@@ -33,7 +33,8 @@ class LiveCall(Live):
             tensors = self.zeros()
             for name, view in self.operator.inputs_of(tensors).items():
                 self._fill(name, view, inputs[name], selection)
-            return as_arrays(self.operator, self.issue(tensors), selection)
+            outputs = self._drawn(tensors, inputs["generator"]) if self.operator.draws else self.issue(tensors)
+            return as_arrays(self.operator, outputs, selection)
 
     def trials(self) -> Iterator[Piece]:
         """Yield the results for random inputs, in a few calls if one has few outputs. Integer inputs are zeros."""
@@ -67,30 +68,20 @@ class LiveCall(Live):
 
     def issue(self, tensors: Arrays) -> Arrays:
         """Call PyTorch's operator on tensors from `zeros`, and return its outputs as tensors."""
-        call = self.operator.call
-        lists = defaultdict(list)
-        arguments = {name: self._value(value) for name, value in call.scalars.items()}
-        for name, x in tensors.items():
-            if "." in name:
-                lists[name.partition(".")[0]].append(x)
-            else:
-                arguments[name] = x
-        packet = getattr(self.torch.ops.aten, call.name, None)
-        if packet is None or call.overload not in packet.overloads():
-            raise ValueError(f"it has no operator {call.name}.{call.overload}")
-        overload = getattr(packet, call.overload)
-        required = {each.name: None for each in overload._schema.arguments if not each.has_default_value()}
+        call, overload = self.operator.call, self.operator.overload_in(self.torch)
+        keywords = keywords_for(self.torch, overload, call, tensors, self._anchor.device)
         with settings.applied(call.settings, self._anchor.device.type):
-            results = overload(**required | arguments | lists)
+            results = overload(**keywords)
         return self.operator.outputs_of(results if isinstance(results, tuple | list) else [results])
 
-    def _value(self, scalar: Any) -> Any:
-        """Turn text such as `torch.float32` back into what it names."""
-        if isinstance(scalar, str) and scalar.startswith("torch."):
-            named = vars(self.torch).get(scalar.removeprefix("torch."))
-            if isinstance(named, self.torch.dtype | self.torch.layout | self.torch.memory_format):
-                return named
-        return scalar
+    def _drawn(self, tensors: Arrays, state: Any) -> Arrays:
+        """Issue a call that draws random numbers, from this state of the GPU's default generator."""
+        if not self.on_gpu:
+            raise ValueError("only a GPU draws CUDA's random numbers")
+        seed, offset = state.tolist()
+        with self.torch.random.fork_rng([self._anchor.device]):
+            self.torch.cuda.default_generators[self._anchor.device.index].manual_seed(seed).set_offset(offset)
+            return self.issue(tensors)
 
     def _laid_out(self, layout: TensorLayout) -> Any:
         dtype = getattr(self.torch, layout.dtype)

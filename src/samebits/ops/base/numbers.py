@@ -8,6 +8,8 @@ from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import SameEverywhere, Unsupported
 from samebits.scalar.formulas import Real, evaluate
 
+MASKED = -5000
+"""A score below this is masked, since masks add -10,000 or less."""
 _READABLE = (FP32.dtype, FP16.dtype, BF16.dtype)
 
 

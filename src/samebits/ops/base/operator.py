@@ -16,10 +16,12 @@ from samebits.compiled import core
 from samebits.engines.choose import thread_count
 from samebits.explaining.report import Explanation
 from samebits.formats.arrays import differing
+from samebits.formats.format import format_of
 from samebits.formats.tensors import TensorLayout
-from samebits.ops.base.call import OpCall, Unsupported
+from samebits.ops.base.call import OpCall, Unsupported, aten_overload
 from samebits.ops.base.captured import Capture
 from samebits.ops.base.pieces import Arrays, ArrayType, Grid, Piece
+from samebits.ops.base.windows import lined_up
 from samebits.perf import chips
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan, PlanEvidence
@@ -145,10 +147,12 @@ class Operator(abc.ABC, Generic[R]):
         shape_arguments: Arguments that only say where its values lie, which `shared` sees through.
         kind: The kind of its entries in a recording. Those of the kind `product` are numbered.
         recipe_noun: What messages call its recipes.
-        is_stored: Whether a recording keeps its arrays, and not only the hashes of its results.
+        is_stored: Whether a recording prefers to store its arrays, as it should if it is slow to compute again.
         takes_tensors: Whether `compute` also takes tensors, on any device, and then returns tensors.
         draws: Whether it draws random numbers. Its inputs then include `generator`, a seed and an offset.
         replays_unconfirmed: Whether `replay` checks a call for which the recorder found no recipe on the device.
+        repeats: Whether the GPU gives the same bits each time, whatever the values.
+        unread: The tensors that it only writes to, or takes a shape from.
         grid: How parts of this call can be computed alone, if they can.
         trial_length: The size by which the kernel may still change among the calls of one `form`, if there is one.
         notes: Ways in which the result may still differ from the GPU's.
@@ -165,6 +169,8 @@ class Operator(abc.ABC, Generic[R]):
     takes_tensors: ClassVar[bool] = False
     draws: ClassVar[bool] = False
     replays_unconfirmed: ClassVar[bool] = False
+    repeats: bool = True
+    unread: tuple[str, ...] = ()
     grid: Grid | None = None
     trial_length: int = 0
     notes: tuple[str, ...] = ()
@@ -240,17 +246,21 @@ class Operator(abc.ABC, Generic[R]):
         """Whether PyTorch's operator of this name does this one's work inside, where samebits cannot reach it."""
         return False
 
+    def overload_in(self, torch: Any) -> Any:
+        """Return PyTorch's own operator for this call."""
+        return aten_overload(torch, self.call)
+
     # Between PyTorch's tensors and the arrays that `compute` takes and a recording stores
 
     def input_types(self) -> dict[str, ArrayType]:
-        return {name: ArrayType(x.dtype, x.shape) for name, x in self.call.tensors.items()}
+        return {name: ArrayType(x.dtype, x.shape) for name, x in self.call.tensors.items() if name not in self.unread}
 
     def output_types(self) -> dict[str, ArrayType]:
         return {name: ArrayType(x.dtype, x.shape) for name, x in self.results.items()}
 
     def inputs_of(self, tensors: Arrays) -> Arrays:
         """Return the inputs as views of the call's tensors."""
-        return {name: tensors[name] for name in self.call.tensors}
+        return {name: tensors[name] for name in self.call.tensors if name not in self.unread}
 
     def outputs_of(self, results: Sequence[Any]) -> Arrays:
         """Return the outputs, given the tensors that PyTorch returned."""
@@ -269,6 +279,11 @@ class Operator(abc.ABC, Generic[R]):
     def on_another_card(self, recipe: R, gpu: Gpu) -> R | None:
         """Return a recorded recipe as it holds on a card of the same architecture, or None to choose one again."""
         return None
+
+    @property
+    def suits_trials(self) -> bool:
+        """Whether random values show what its kernel does. A trial fills integer tensors with zeros."""
+        return all(format_of(x.dtype) for x in self.call.tensors.values())
 
     def identify(self, live: "LiveCall", kernels: Sequence[ProfiledKernel], target: Target) -> R:
         """Find the recipe that a live device follows, or raise `Undetermined`. The chosen one is tried first."""
@@ -291,12 +306,14 @@ class Operator(abc.ABC, Generic[R]):
         wrong = sum(int(differing(x, outputs[name]).sum()) for name, x in piece.outputs.items())
         return wrong <= target.doubts.total()
 
+    def is_like(self, other: "Operator[Any]") -> bool:
+        """Whether the two compute the same function, so that `shared` can compare them."""
+        return type(self) is type(other)
+
     def shared(self, ours: Piece, other: Self, theirs: Piece) -> Iterator[tuple[Piece, Piece]]:
         """Yield the outputs of two calls that come from the same inputs, as pairs of pieces of one shape."""
-        if self.input_types() != other.input_types() or self.parameters != other.parameters:
-            return
-        if not any(differing(x, theirs.inputs[name]).any() for name, x in ours.inputs.items()):
-            yield ours, theirs
+        if self.parameters == other.parameters and ours.inputs.keys() == theirs.inputs.keys():
+            yield from lined_up(ours, theirs)
 
     def explain(self, piece: Piece, gpu: Gpu | None) -> Explanation | None:
         """Search for what gave a piece's outputs, if this operator has such a search."""

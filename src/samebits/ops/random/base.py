@@ -9,7 +9,8 @@ from samebits.compiled import core
 from samebits.formats.arrays import Array
 from samebits.formats.format import FP32
 from samebits.formats.tensors import TensorLayout
-from samebits.ops.base.operator import FixedOperator, Target
+from samebits.ops.base.operator import FixedOperator, Recipe, Target
+from samebits.ops.base.pieces import Arrays, ArrayType
 from samebits.scalar import approximate
 from samebits.scalar.formulas import Real, evaluate, fma, sqrt
 from samebits.scalar.functions import log
@@ -77,7 +78,16 @@ class Launch(NamedTuple):
 
 
 class Draw(FixedOperator):
+    """The input `generator` is a seed and an offset: a `Stream`, or an array as a recording stores it."""
+
     draws = True
+    suits_trials = False
+
+    def input_types(self) -> dict[str, ArrayType]:
+        return super().input_types() | {"generator": ArrayType("uint64", (2,))}
+
+    def run(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
+        return super().run(inputs | {"generator": Stream(*map(int, inputs["generator"]))}, recipe, target)
 
 
 def in_memory_order(values: Array, layout: TensorLayout) -> Array:

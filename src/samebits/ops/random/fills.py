@@ -26,6 +26,7 @@ class Fill(Draw):
     """Writes over its first argument, whatever that holds."""
 
     each = WORDS
+    unread = ("self",)
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

@@ -22,7 +22,7 @@ def keys_in_first(first: Sequence[Entry], second: Sequence[Entry]) -> dict[Key, 
     for place, own in theirs.items():
         other = ours.get(place, [])
         partners |= {y.key: (*y.key, "unpaired") for y in own}
-        names = [x.name for x in other], [y.name for y in own]
+        names = [x.family for x in other], [y.family for y in own]
         blocks: Sequence[tuple[int, int, int]] = [(0, 0, len(own))]
         if names[0] != names[1]:
             blocks = difflib.SequenceMatcher(None, *names, autojunk=False).get_matching_blocks()

@@ -14,31 +14,66 @@ def _those_that_hold(conditions: Mapping[str, bool]) -> str:
     return listed((name for name, holds in conditions.items() if holds), "and")
 
 
-def of_hashes(x: Entry, y: Entry) -> str:
-    """For operators that were not kept with their arrays."""
+def of_hashes(x: Entry, y: Entry, setups: Sequence[Setup | None], is_unsteady: bool) -> str:
+    """For calls that are not of an operator that samebits has."""
     ours, theirs = (listed((each.dtype for each in entry.digests), "and") for entry in (x, y))
     if ours != theirs:
         return f"its results are {ours} against {theirs}"
     shapes = [[each.shape for each in entry.digests] for entry in (x, y)]
     if [shape[-1:] for shape in shapes[0]] != [shape[-1:] for shape in shapes[1]]:
         return f"its results have the shapes {listed(shapes[0], 'and')} against {listed(shapes[1], 'and')}"
-    if x.setup is None and y.setup is None:
-        return "it is not a matrix product, and only hashes of its results were kept"
+    one, two = setups
+    if one and two and one.is_exact and two.is_exact:
+        if arguments := _other_arguments(one.call.scalars, two.call.scalars):
+            return f"it rounds nothing, and {arguments} differs"
+        return f"it rounds nothing, and {_earlier(x, y)}"
+    if is_unsteady:
+        return "its kernel does not repeat"
+    if not (one or two):
+        return "only hashes of its results were kept, as for any call that samebits cannot compute"
     return "only its hashes can be compared, since a recording lacks its arrays or is from a later release"
 
 
-def of_rounding(setups: Sequence[Setup], runs: Sequence[Run]) -> str:
+def of_names(x: Entry, y: Entry, setups: Sequence[Setup], runs: Sequence[Run], is_unsteady: bool, reason: str) -> str:
+    """For calls whose arrays cannot be had, so that only their hashes can be compared."""
+    if x.inputs == y.inputs:
+        return f"{of_rounding(setups, runs, is_unsteady)}. No values can be shown, since {reason}"
+    if [each.shape for each in x.reads] == [each.shape for each in y.reads]:
+        return _earlier(x, y)
+    return f"every earlier result agrees, and its operands have other shapes. No values can be shown, since {reason}"
+
+
+def _other_arguments(ours: Mapping[str, object], theirs: Mapping[str, object], ignored: Sequence[str] = ()) -> str:
+    return listed(name for name in {**ours, **theirs} if name not in ignored and ours.get(name) != theirs.get(name))
+
+
+def _earlier(x: Entry, y: Entry) -> str:
+    names = [name for name in x.inputs | y.inputs if x.inputs.get(name) != y.inputs.get(name)]
+    if names == ["generator"]:
+        return "it draws from another seed or offset"
+    if changed := [name for name in names if name in x.changed + y.changed]:
+        return f"{listed(changed, 'and')} was changed before it, by something that was not recorded"
+    return f"its operands differ already ({listed(names, 'and')}), so the cause lies before it"
+
+
+def of_rounding(setups: Sequence[Setup], runs: Sequence[Run], is_unsteady: bool) -> str:
     """For calls that gave different outputs from the same inputs."""
     one, two = setups
     ours, theirs = map(operator_of, setups)
-    arguments = [name for name in {**ours.parameters, **theirs.parameters} if name not in ours.shape_arguments]
-    if any(ours.parameters.get(name) != theirs.parameters.get(name) for name in arguments):
-        return f"{listed(arguments)} differs"
+    if arguments := _other_arguments(ours.parameters, theirs.parameters, ours.shape_arguments):
+        return f"{arguments} differs"
+    if is_unsteady and one == two and not one.emulated:
+        return f"{_SAME_OPERANDS} its kernel does not repeat"
     if any(run.explanation and run.explanation.verdict == "impossible" for run in runs):
         return f"{_SAME_OPERANDS} one result is not a rounding of their product"
     if ours.grid and theirs.grid and (padding := abs(ours.grid.terms - theirs.grid.terms)):
         zeros = amount(padding, "zero term")
         return f"the operands are the same but for {zeros}, as padding adds, and that changes how the others are summed"
+    if padding := abs(ours.trial_length - theirs.trial_length):
+        keys = amount(padding, "more key")
+        return f"the operands are the same but for {keys}, as padding adds, and that changes how the others are summed"
+    if ours.kind != "product" and ours.name != theirs.name:
+        return f"{_SAME_OPERANDS} PyTorch chose other kernels"
     if not all(run.plan_holds for run in runs):
         settings = one.call.settings.keys() & two.call.settings.keys()
         others = _those_that_hold(
@@ -72,13 +107,19 @@ def of_inputs(x: Entry, y: Entry, setups: Sequence[Setup], share_inputs: bool) -
         return f"the sampled operands are the same{recipes}; none of the sampled outputs differs, so record it whole"
     if x.selection or y.selection:
         return "no sampled output has the same operands in both runs, so record it whole"
-    names = [name for name in x.inputs | y.inputs if x.inputs.get(name) != y.inputs.get(name)]
-    if not names:
-        return f"{_SAME_OPERANDS} its other arguments differ"
-    grids = [operator_of(setup).grid for setup in setups]
+    ours, theirs = map(operator_of, setups)
+    if x.inputs == y.inputs:
+        return f"{_SAME_OPERANDS} {_other_arguments(ours.parameters, theirs.parameters) or 'another argument'} differs"
+    if (
+        ours.draws
+        and x.inputs["generator"] == y.inputs.get("generator")
+        and ours.output_types() != theirs.output_types()
+    ):
+        return "the numbers that a GPU draws depend on the tensor's shape"
+    grids = ours.grid, theirs.grid
     if grids[0] and grids[1] and grids[0].terms != grids[1].terms:
         return f"it sums {grids[0].terms:,} terms against {grids[1].terms:,}, and the operands could not be lined up"
-    return f"its operands differ already ({listed(names, 'and')}), so the cause lies before it"
+    return _earlier(x, y)
 
 
 def of_launches(x: KernelLaunch, y: KernelLaunch) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.base.documents import spelled
 from samebits.base.errors import BadValue
 from samebits.formats.arrays import differing
 from samebits.formats.compare import joined
@@ -16,6 +17,8 @@ from samebits.recordings.diff import causes
 from samebits.recordings.diff.pairing import UNLIKE_INPUTS, has_floats, pair, shared
 from samebits.recordings.diff.result import Difference, Divergence, Run
 from samebits.recordings.diff.rows import Match
+from samebits.recordings.flow.values import Missing, Pieces
+from samebits.recordings.flow.weights import Weights, WeightSource
 from samebits.recordings.format.entries import Entry, Setup
 from samebits.recordings.format.recording import Recording
 from samebits.recordings.models import DescribedCall, emulator_for, operator_of, own_gpu
@@ -24,7 +27,7 @@ _EXAMINED = 32  # rows and columns
 _ONE_PLAN = "sb.kernels.gemm keeps one plan for every shape, as does sb.torch.emulate with batch_invariant=True"
 
 
-def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Difference:
+def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, weights: WeightSource = None) -> Difference:
     """Compare two recordings of one program, and find the first operator whose results differ.
 
     If one run has the larger batch, the other's rows are looked for among its own.
@@ -32,6 +35,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
     Args:
         first: The path of a recording.
         second: The path of another.
+        weights: For recordings that only name their weights, as for `replay`. Without them, less is said of the cause.
 
     Returns:
         A `Difference`, which says whether the weights and inputs are the same, which operator is the first to give
@@ -46,9 +50,11 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
         >>> sb.diff("a100.safetensors", "h100.safetensors").divergence.title
         'call 0 (mm)'
     """
+    given = None if weights is None else Weights(weights)
     with Recording(first) as one, Recording(second) as two:
-        pairing = pair(one, two)
-        divergence = _divergence(one, two, *pairing.diverging) if pairing.diverging else None
+        runs = Pieces(one, given), Pieces(two, given)
+        pairing = pair(*runs)
+        divergence = _divergence(runs[0], runs[1], *pairing.diverging) if pairing.diverging else None
     notes = [f"{run.path}: {note}" for run in (one, two) for note in run.head.notes]
     if pairing.early:
         notes.append(f"before the first module, {pairing.early[0]} differs, but the weights and inputs do not")
@@ -78,29 +84,43 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
 
 def _unequal(x: Mapping[str, Any], y: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     pairs = {key: (x.get(key, "none"), y.get(key, "none")) for key in {**x, **y}}
-    return {key: (ours, theirs) for key, (ours, theirs) in pairs.items() if ours != theirs}
+    return {key: (spelled(ours), spelled(theirs)) for key, (ours, theirs) in pairs.items() if ours != theirs}
 
 
-def _divergence(one: Recording, two: Recording, x: Entry, y: Entry, match: Match) -> Divergence:
+def _divergence(one: Pieces, two: Pieces, x: Entry, y: Entry, match: Match) -> Divergence:
     found = Divergence(str(x), x.name, x.module, x.number, match.rows, match.missing, cause="")
     if x.launch and y.launch:
         return dataclasses.replace(found, cause=causes.of_launches(x.launch, y.launch))
-    setups = [setup for setup in (one.setup(x), two.setup(y)) if setup and setup.operator]
+    files = one.recording, two.recording
+    recorded = files[0].setup(x), files[1].setup(y)
+    is_unsteady = x.name in files[0].head.unsteady or y.name in files[1].head.unsteady
+    setups = [setup for setup in recorded if setup and setup.operator]
     if len(setups) < 2:
-        return dataclasses.replace(found, cause=causes.of_hashes(x, y))
+        return dataclasses.replace(found, cause=causes.of_hashes(x, y, recorded, is_unsteady))
 
     operators = [operator_of(setup) for setup in setups]
+    settings = _unequal(*(each.call.settings if each.reads_settings else {} for each in operators))
+    settings |= _unequal(*(each.parameters for each in operators))
+    try:
+        whole = one.piece(x), two.piece(y)
+    except Missing as reason:
+        runs = tuple(_run(setup, None) for setup in setups)
+        cause = causes.of_names(x, y, setups, runs, is_unsteady, str(reason))
+        return dataclasses.replace(found, cause=cause, runs=runs, settings=settings)
+
     gaps = []
     examined: Sequence[Piece | None] = (None, None)
     for ours, theirs in shared(one, x, two, y):
         gaps.append(ours.compare(theirs.outputs))
         if gaps[-1].differing and not any(examined):
-            grid = operators[0].grid
-            examined = _most_differing(grid, ours, theirs) if grid else (one.piece(x), two.piece(y))
+            examined = _most_differing(operators[0].grid, ours, theirs) if operators[0].grid else whole
     runs = tuple(map(_run, setups, examined))
-    cause = causes.of_rounding(setups, runs) if any(examined) else causes.of_inputs(x, y, setups, bool(gaps))
-    settings = _unequal(*(each.call.settings if each.reads_settings else {} for each in operators))
-    settings |= _unequal(*(each.parameters for each in operators))
+    if any(examined):
+        cause = causes.of_rounding(setups, runs, is_unsteady)
+    else:
+        cause = causes.of_inputs(x, y, setups, bool(gaps))
+        if not gaps and x.inputs == y.inputs and operators[0].output_types() == operators[1].output_types():
+            gaps.append(whole[0].compare(whole[1].outputs))
     return dataclasses.replace(found, cause=cause, gap=joined(gaps) if gaps else None, runs=runs, settings=settings)
 
 

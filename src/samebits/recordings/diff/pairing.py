@@ -4,6 +4,7 @@ Two entries pair when they have the same `key`: the same kind, name, module and 
 whole, operators that only one of them has are first passed over.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -14,8 +15,8 @@ from samebits.ops.base.pieces import Piece
 from samebits.recordings.diff.aligning import keys_in_first
 from samebits.recordings.diff.result import Tensors
 from samebits.recordings.diff.rows import Match, matched
+from samebits.recordings.flow.values import Missing, Pieces
 from samebits.recordings.format.entries import Entry, Key
-from samebits.recordings.format.recording import Recording
 
 UNLIKE_INPUTS = "the inputs cannot be compared, so the runs are not shown to be the same; pad both to one length"
 
@@ -45,11 +46,13 @@ class Pairing(NamedTuple):
     same: bool
 
 
-def pair(one: Recording, two: Recording) -> Pairing:
+def pair(one: Pieces, two: Pieces) -> Pairing:
     """Compare two runs' weights and inputs, and then their operators in the first run's order."""
-    one.verify()
-    two.verify()
-    entries = list(one.entries()), list(two.entries())
+    files = one.recording, two.recording
+    for each in files:
+        each.verify()
+    is_first_format = min(each.file.version for each in files) == 1
+    entries = [[x for x in run.entries if not (x.view or (is_first_format and _is_newer(x)))] for run in (one, two)]
     judge = _Judge(one, two)
     weights, inputs = judge.tensors("weight", *entries), judge.tensors("input", *entries)
     if inputs.included:
@@ -66,7 +69,7 @@ def pair(one: Recording, two: Recording) -> Pairing:
         ours = {key: x for key, x in ours.items() if key not in before_ours}
         theirs = {key: x for key, x in theirs.items() if key not in before_theirs}
 
-    is_filtered = one.head.drops_entries, two.head.drops_entries
+    is_filtered = [each.head.drops_entries for each in files]
     if not any(is_filtered):
         partners = keys_in_first(*entries)
         theirs = {partners.get(key, key): y for key, y in theirs.items()}
@@ -86,7 +89,7 @@ def pair(one: Recording, two: Recording) -> Pairing:
             diverging = x, y, match
             break
     if not (diverging or agreeing or weights.differing or inputs.differing):
-        raise BadValue(f"{one.path} and {two.path} have no operator in common that can be compared")
+        raise BadValue(f"{files[0].path} and {files[1].path} have no operator in common that can be compared")
 
     last = diverging[0].key if diverging else None
     unpaired = _unpaired(ours, theirs, last), _unpaired(theirs, ours, last)
@@ -97,6 +100,11 @@ def pair(one: Recording, two: Recording) -> Pairing:
     return Pairing(weights, inputs, diverging, agreeing, incomparable, unpaired, early, same)
 
 
+def _is_newer(x: Entry) -> bool:
+    """Whether a recording of version 1 would not have had this entry."""
+    return bool(x.inside) or x.name in ("_to_copy", "copy_")
+
+
 def shapes_of(x: Entry) -> list[Shape]:
     return [each.shape for each in x.digests]
 
@@ -105,11 +113,12 @@ def has_floats(x: Entry) -> bool:
     return any("int" not in each.dtype and each.dtype != "bool" for each in x.digests)
 
 
-def shared(one: Recording, x: Entry, two: Recording, y: Entry) -> Iterator[tuple[Piece, Piece]]:
-    """Yield the outputs of two calls that come from the same inputs, if both were kept with their arrays."""
-    ours, theirs = (setup.operator if setup else None for setup in (one.setup(x), two.setup(y)))
-    if ours and theirs and type(ours) is type(theirs):
-        yield from ours.shared(one.piece(x), theirs, two.piece(y))
+def shared(one: Pieces, x: Entry, two: Pieces, y: Entry) -> Iterator[tuple[Piece, Piece]]:
+    """Yield the outputs of two calls that come from the same inputs, if the arrays of both can be had."""
+    ours, theirs = (setup.operator if setup else None for setup in (one.recording.setup(x), two.recording.setup(y)))
+    if ours and theirs and ours.is_like(theirs):
+        with contextlib.suppress(Missing):
+            yield from ours.shared(one.piece(x), theirs, two.piece(y))
 
 
 class _Judge:
@@ -120,7 +129,7 @@ class _Judge:
         only_repeats: Whether the larger batch only repeats rows of the smaller, so that its results must too.
     """
 
-    def __init__(self, one: Recording, two: Recording, batches_differ: bool = False, only_repeats: bool = False):
+    def __init__(self, one: Pieces, two: Pieces, batches_differ: bool = False, only_repeats: bool = False):
         self.one, self.two, self.batches_differ, self.only_repeats = one, two, batches_differ, only_repeats
 
     def pairs(self, ours: _ByKey, theirs: _ByKey) -> Iterator[tuple[Entry, Entry, Match | None]]:
@@ -132,7 +141,7 @@ class _Judge:
         for ours, theirs in zip(x.digests, y.digests, strict=False):
             # Integer results may be indices into the batch, which differ even between copies of one row.
             must_repeat = self.only_repeats and (x.kind == "input" or "float" in ours.dtype)
-            if match := matched(self.one, ours, self.two, theirs, no_others=must_repeat):
+            if match := matched(self.one.recording, ours, self.two.recording, theirs, no_others=must_repeat):
                 matches.append(match)
         disagreeing = [match for match in matches if not match.same]
 

@@ -4,17 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from samebits.base.wording import amount
+from samebits.base.wording import amount, first_few
 from samebits.explaining.report import Explanation
 from samebits.formats.compare import Gap
 from samebits.recordings.models import DescribedCall
-
-_SHOWN = 3
-
-
-def _first_few(names: Sequence[str]) -> str:
-    text = ", ".join(names[:_SHOWN])
-    return f"{text} and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else text
 
 
 @dataclass(frozen=True)
@@ -52,7 +45,7 @@ class Tensors:
             (self.unknown, "of shapes that cannot be compared"),
             (self.unpaired, "in one run only"),
         )
-        parts = [f"{len(names):,} {what} ({_first_few(names)})" for names, what in groups if names]
+        parts = [f"{len(names):,} {what} ({first_few(names)})" for names, what in groups if names]
         if self.identical:
             parts.append(f"{self.identical:,} the same")
         return "; ".join(parts) or "none were recorded"
@@ -182,7 +175,7 @@ class Difference:
         lines.append(f"{summary}, up to the first that diverges." if self.divergence else f"{summary}. None diverges.")
         for path, names in zip(self.paths, self.unpaired, strict=True):
             if names:
-                lines.append(f"Only {path} runs {_first_few(names)}.")
+                lines.append(f"Only {path} runs {first_few(names)}.")
         if self.divergence:
             lines += self.divergence._lines(self.paths)
         return "\n".join([*lines, *(f"Note: {note}." for note in self.notes)])

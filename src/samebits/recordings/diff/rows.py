@@ -26,9 +26,10 @@ def matched(first: Recording, x: Digest, second: Recording, y: Digest, no_others
         return Match(True)
     if x.dtype != y.dtype:
         return Match(False)
-    if not (x.rows and y.rows and x.shape[-1] == y.shape[-1]):
+    ours, theirs = first.checksums(x), second.checksums(y)
+    if ours is None or theirs is None or x.shape[-1] != y.shape[-1]:
         return Match(False) if x.shape == y.shape else None
-    few, many = sorted((first.array(x.rows).ravel(), second.array(y.rows).ravel()), key=len)
+    few, many = sorted((ours, theirs), key=len)
     if x.shape == y.shape and len(few) == len(many):
         return Match(False, len(few), int(np.count_nonzero(few != many)))
     if no_others and (others := int(np.count_nonzero(~np.isin(many, few)))):

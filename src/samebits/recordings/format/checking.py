@@ -10,21 +10,30 @@ from samebits.formats.arrays import MAX_DIMENSIONS
 from samebits.ops.base.operator import Operator
 from samebits.ops.base.pieces import ArrayType
 from samebits.recordings.format.container import Reader
-from samebits.recordings.format.entries import Entry, Head, KernelLaunch, Stored
+from samebits.recordings.format.entries import Entry, Head, KernelLaunch, Stored, check_layout
 
 _MOST_ELEMENTS = 1 << 56
 _INT32_LIMIT = 1 << 31
+_CHECKSUMS = re.compile("[0-9a-f]*")
 
 
 def check_entry(entry: Entry, head: Head, file: Reader) -> None:
-    is_product, is_launch = entry.kind == "product", entry.kind == "launch"
-    parts = {"number": entry.number is not None, "launch": entry.launch is not None}
-    _expect("list of fields", {"number": is_product, "launch": is_launch}, parts)
-    stored = [*entry.inputs.values(), *entry.outputs.values()]
+    is_product = entry.kind == "product"
+    expected = {"number": is_product, "launch": entry.kind == "launch", "view": entry.kind == "view"}
+    _expect("list of fields", expected, {name: getattr(entry, name) is not None for name in expected})
+    for each in (*entry.reads, *entry.makes):
+        _check_stored(each, file, may_be_absent=file.version > 1 and not entry.selection)
+    if entry.view:
+        for placed in (*entry.view.written, entry.view.result):
+            check_layout("a view", placed.layout)
+    stored = []
     for digest in entry.digests:
+        if digest.rows or digest.few_rows:
+            _require(bool(digest.shape), "row checksums", "a tensor with axes", "a scalar")
+            _require(bool(_CHECKSUMS.fullmatch(digest.few_rows)), "row checksums", "hexadecimal", digest.few_rows)
+            _expect("number of spare digits in row checksums", 0, len(digest.few_rows) % 8)
         if digest.rows:
             _expect("type of row checksums", "uint32", digest.rows.dtype)
-            _require(bool(digest.shape), "row checksums", "a tensor with axes", "a scalar")
             stored.append(digest.rows)
     if launch := entry.launch:
         stored += [launch.image, *(x for each in launch.buffers for x in (each.before, each.after) if x)]
@@ -36,7 +45,14 @@ def check_entry(entry: Entry, head: Head, file: Reader) -> None:
         _require(not (is_product or entry.inputs or entry.outputs), "entry", "a setup", "none")
         return
     _require(entry.setup < len(head.setups), "setup", f"an index below {len(head.setups)}", entry.setup)
-    if operator := head.setups[entry.setup].operator:
+    setup = head.setups[entry.setup]
+    _require(not entry.view and bool(entry.outputs), "entry with a setup", "a call with outputs", entry.kind)
+    if setup.is_exact:
+        _expect("kind", "operator", entry.kind)
+        for name, x in entry.inputs.items():
+            layout = setup.call.tensor(name)
+            _expect(f"array {name:.40}", (layout.dtype, layout.shape), (x.dtype, x.shape))
+    if operator := setup.operator:
         _expect("kind", operator.kind, entry.kind)
         _check_call(entry, operator)
 
@@ -50,12 +66,15 @@ def _expect(what: str, expected: object, found: object) -> None:
     _require(expected == found, what, expected, found)
 
 
-def _check_stored(x: Stored, file: Reader) -> None:
+def _check_stored(x: Stored, file: Reader, may_be_absent: bool = False) -> None:
     fewest_axes = 2 if x.transposed else 0
     fits = fewest_axes <= len(x.shape) <= MAX_DIMENSIONS and math.prod(filter(None, x.shape)) < _MOST_ELEMENTS
     _require(fits, "shape", f"{fewest_axes} to {MAX_DIMENSIONS} axes and under 2^56 elements", x.shape)
-    _require(file.has(x.sha256), "array", "the name of an array in the file", x.sha256)
-    _expect(f"number of bytes in array {x.sha256[:16]}", x.nbytes, file.size(x.sha256))
+    nbytes = x.nbytes  # which refuses an unknown type
+    if file.has(x.sha256):
+        _expect(f"number of bytes in array {x.sha256[:16]}", nbytes, file.size(x.sha256))
+    else:
+        _require(may_be_absent, "array", "the name of an array in the file", x.sha256)
 
 
 def _check_call(entry: Entry, operator: Operator[Any]) -> None:

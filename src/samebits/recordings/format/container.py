@@ -1,16 +1,17 @@
 """A recording's file: safetensors, in which each array is named by the SHA-256 of its bytes.
 
-One more array, `index`, holds lines of JSON. The header's metadata gives the version, and a hash of the index and of
-the header's own table, so every byte that means anything is under some hash.
+One more array holds lines of JSON: `index`, or `index.xz` if they are compressed. The header's metadata gives the
+version, and a hash of the index and of the header's own table, so every byte that means anything is under some hash.
 """
 
 import contextlib
 import hashlib
 import io
 import json
+import lzma
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,12 @@ from samebits.formats.arrays import Array
 from samebits.formats.compare import sha256
 
 VERSION, SUFFIX = 2, ".safetensors"
-MAX_ARRAYS, MAX_INDEX_BYTES = 500_000, 1 << 28
+MAX_ARRAYS, MAX_INDEX_BYTES = 500_000, 1 << 30
+MAX_LINE_BYTES = 1 << 28
 _KIND = "samebits recording"
+_PLAIN, _COMPRESSED = "index", "index.xz"
 _CHUNK = 1 << 24
+_WINDOW = 1 << 23  # of the compressor; a step of decoding repeats much of the one before
 
 
 class Full(Exception):
@@ -75,8 +79,9 @@ class _Spool:
             written = os.pwrite(self.file.fileno(), left, self.size)
             left, self.size = left[written:], self.size + written
 
-    def read(self, first: int) -> bytes:
-        return os.pread(self.file.fileno(), _CHUNK, first)
+    def read(self, first: int, end: int) -> bytes:
+        """Return one chunk at most."""
+        return os.pread(self.file.fileno(), min(end - first, _CHUNK), first)
 
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
@@ -92,10 +97,20 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._data.file.close()
         self._lines.file.close()
 
-    def put(self, x: Array) -> str:
-        """Store an array unless its bytes are there already, and return its name."""
+    def size(self, name: str) -> int | None:
+        """Return the bytes in an array, or None if it has not been put."""
+        if name not in self._table:
+            return None
+        first, last = self._table[name]["data_offsets"]
+        return int(last - first)
+
+    def names(self) -> set[str]:
+        return set(self._table)
+
+    def put(self, x: Array, name: str = "") -> str:
+        """Store an array unless its bytes are there already, and return its name, which the caller may know."""
         x = np.asarray(x, order="C")
-        if (name := sha256(x)) not in self._table:
+        if (name := name or sha256(x)) not in self._table:
             if len(self._table) >= MAX_ARRAYS:
                 raise Full(f"it reached {MAX_ARRAYS:,} arrays")
             span = [self._data.size, self._data.size + x.nbytes]
@@ -108,33 +123,46 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             raise Full(f"its entries reached {MAX_INDEX_BYTES >> 21} MiB")
         self._lines.add(line)
 
-    def finish(self, head: object, path: Path | None = None) -> None:
-        """Write the file, at the writer's own path unless another is given.
+    def finish(self, head: object, path: Path | None = None, left_out: Collection[str] = ()) -> None:
+        """Write the file, at the writer's own path unless another is given, and without the arrays `left_out`.
 
         The arrays move from their spool last piece first, so the disk never holds them twice.
         """
-        first, size = _line(head), self._data.size
-        length = len(first) + self._lines.size
-        if length > MAX_INDEX_BYTES:
-            raise BadFile(f"cannot write {self.path}: its index would pass {MAX_INDEX_BYTES >> 20} MiB")
-        table = self._table | {"index": {"dtype": "U8", "shape": [length], "data_offsets": [size, size + length]}}
-        (seal := _seal(table)).update(first)
-        for at in range(0, self._lines.size, _CHUNK):
-            seal.update(self._lines.read(at))
+        with naming(f"cannot write {self.path}"):
+            index = self._index(_line(head))
+        table, size = {}, 0
+        for name, entry in self._table.items():
+            if name not in left_out:
+                first, last = entry["data_offsets"]
+                table[name] = entry | {"data_offsets": [size, size := size + last - first]}
+        of_index = {"dtype": "U8", "shape": [len(index)], "data_offsets": [size, size + len(index)]}
+        whole = table | {_COMPRESSED if self._version > 1 else _PLAIN: of_index}
+        (seal := _seal(whole)).update(index)
         metadata = {"format": _KIND, "version": str(self._version), "sha256": seal.hexdigest()}
-        header = _line({"__metadata__": metadata} | table).strip()
+        header = _line({"__metadata__": metadata} | whole).strip()
         header += b" " * (-len(header) % 8)  # safetensors aligns the arrays to 8 bytes
         with replacing(path or self.path) as stream:
             stream.write(len(header).to_bytes(8, "little") + header)
-            for at in reversed(range(0, size, _CHUNK)):
-                piece = self._data.read(at)
-                self._data.file.truncate(at)
-                stream.seek(8 + len(header) + at)
-                stream.write(piece)
+            for name in reversed(table):
+                first, last = self._table[name]["data_offsets"]
+                for at in reversed(range(first, last, _CHUNK)):
+                    piece = self._data.read(at, last)
+                    self._data.file.truncate(at)
+                    stream.seek(8 + len(header) + table[name]["data_offsets"][0] + at - first)
+                    stream.write(piece)
             stream.seek(8 + len(header) + size)
-            stream.write(first)
-            for at in range(0, self._lines.size, _CHUNK):
-                stream.write(self._lines.read(at))
+            stream.write(index)
+
+    def _index(self, head: bytes) -> bytes:
+        if len(head) > MAX_LINE_BYTES:
+            raise BadFile(f"the head of its index would pass {MAX_LINE_BYTES >> 20} MiB")
+        index, size = io.BytesIO(), self._lines.size
+        filters = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": min(max(size, 4096), _WINDOW)}]
+        with lzma.open(index, "wb", filters=filters) if self._version > 1 else contextlib.nullcontext(index) as stream:
+            stream.write(head)
+            for at in range(0, size, _CHUNK):
+                stream.write(self._lines.read(at, size))
+        return index.getvalue()
 
 
 class Reader(contextlib.AbstractContextManager["Reader"]):
@@ -156,14 +184,15 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
                 raise BadFile("it is not a recording, which is a .safetensors file" if start else "the file is empty")
             self._table, self._start = binary.safetensors_header(path, self._file)
             about = self._table.pop("__metadata__", None) or {}
-            if about.get("format") != _KIND or "index" not in self._table:
+            self._index_name = _COMPRESSED if _COMPRESSED in self._table else _PLAIN
+            if about.get("format") != _KIND or self._index_name not in self._table:
                 raise BadFile("it holds arrays, but is not a recording; `samebits record` makes one")
             version = about.get("version", "")
             check_version(int(version) if version.isdecimal() and len(version) < 20 else version, VERSION)
             self.version = int(version)
-            if self.size("index") > MAX_INDEX_BYTES:
+            if self.size(self._index_name) > MAX_INDEX_BYTES:
                 raise BadFile(f"its index is longer than {MAX_INDEX_BYTES >> 20} MiB")
-            self._index = self._read("index", 0, self.size("index")).tobytes()
+            self._index = self._read(self._index_name, 0, self.size(self._index_name)).tobytes()
             (seal := _seal(self._table)).update(self._index)
             if (found := seal.hexdigest()) != about.get("sha256"):
                 raise BadFile("it has been altered: its header and index do not match their hash")
@@ -174,13 +203,19 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         self._file.close()
 
     def lines(self) -> Iterator[bytes]:
-        return io.BytesIO(self._index)
+        stream, left = io.BytesIO(self._index), MAX_INDEX_BYTES
+        with naming(f"{self.path}: its index is damaged", lzma.LZMAError), naming(self.path, EOFError):
+            text = lzma.open(stream, format=lzma.FORMAT_XZ) if self._index_name == _COMPRESSED else stream  # noqa: SIM115
+            while line := text.readline(MAX_LINE_BYTES + 1):
+                if (left := left - len(line)) < 0:
+                    raise BadFile(f"{self.path}: its index is longer than {MAX_INDEX_BYTES >> 20} MiB")
+                yield line
 
     def has(self, name: str) -> bool:
-        return name in self._table and name != "index"
+        return name in self._table and name != self._index_name
 
     def names(self) -> set[str]:
-        return set(self._table) - {"index"}
+        return set(self._table) - {self._index_name}
 
     def size(self, name: str) -> int:
         """Return an array's size in bytes."""

@@ -8,15 +8,16 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from samebits import ops
 from samebits.base.errors import BadValue
 from samebits.base.schema import from_data
-from samebits.formats.arrays import MAX_DIMENSIONS
+from samebits.formats.arrays import MAX_DIMENSIONS, Array, words_of
+from samebits.formats.compare import sha256
 from samebits.formats.format import FORMATS
 from samebits.formats.tensors import ALIGNMENT, Shape, TensorLayout
 from samebits.ops.base.call import OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.operator import Operator
 from samebits.ops.base.pieces import Selection
+from samebits.recordings import kernels
 from samebits.units.unit import Unit
 
 Key: TypeAlias = tuple[object, ...]
@@ -26,10 +27,19 @@ _DTYPES = {format.type_name: format.dtype for format in FORMATS if format.specia
 }
 
 
+def can_hold(dtype: str) -> bool:
+    return dtype in _DTYPES
+
+
 def dtype_named(name: str) -> np.dtype[Any]:
     if name not in _DTYPES:
         raise BadValue(f"a recording cannot hold arrays of {name[:40]}")
     return _DTYPES[name]
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy is slow to work out
 
 
 def check_layout(name: str, layout: TensorLayout) -> None:
@@ -44,7 +54,10 @@ def check_layout(name: str, layout: TensorLayout) -> None:
 
 @dataclass(frozen=True)
 class Stored:
-    """An array in the file. If it is `transposed`, its last two axes are stored swapped."""
+    """An array, named by the hash of its bytes. If it is `transposed`, those have its last two axes swapped.
+
+    The file need not hold it, if it is a weight or an earlier entry makes it.
+    """
 
     sha256: str
     dtype: str
@@ -59,6 +72,49 @@ class Stored:
     def nbytes(self) -> int:
         return self.size * dtype_named(self.dtype).itemsize
 
+    @staticmethod
+    def of(x: Array, transposed: bool | None = None) -> tuple["Stored", Array]:
+        """Name an array, and return it with its elements in the order that was hashed.
+
+        By default a transposed matrix is taken as it lies, so that it shares its name with the matrix itself.
+        """
+        if transposed is None:
+            transposed = x.ndim > 1 and min(x.shape[-2:]) > 1 and x.strides[-2] < x.strides[-1]
+        ordered = np.asarray(words_of(x.mT if transposed else x), order="C").view(x.dtype)
+        return Stored(sha256(ordered), _dtype_name(x.dtype), x.shape, transposed), ordered
+
+    def read_from(self, data: Array) -> Array:
+        """Return the array, given any contiguous one that has its bytes."""
+        if data.nbytes != self.nbytes:
+            raise BadValue(f"array {self.sha256[:16]} has {data.nbytes:,} bytes, but is read as {self.nbytes:,}")
+        x, shape = data.reshape(-1).view(np.uint8).view(dtype_named(self.dtype)), self.shape
+        return x.reshape(*shape[:-2], shape[-1], shape[-2]).mT if self.transposed else x.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array in a block of memory. It begins `start` bytes in, and its `strides` are in elements."""
+
+    array: Stored
+    strides: Shape
+    start: int = 0
+
+    @property
+    def layout(self) -> TensorLayout:
+        return TensorLayout(self.array.dtype, self.array.shape, self.strides)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.layout.extent * dtype_named(self.array.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class View:
+    """Says that an array is what a block of zeros holds at some place, once earlier arrays are written into it."""
+
+    written: tuple[Placed, ...]
+    result: Placed
+
 
 @dataclass(frozen=True)
 class Digest:
@@ -66,12 +122,14 @@ class Digest:
 
     Attributes:
         rows: The CRC-32 of each row along its last axis. With these, a batch of one is found inside a larger batch.
+        few_rows: The same in hexadecimal, each little-endian, if there are too few to be worth an array.
     """
 
     sha256: str
     dtype: str
     shape: Shape
     rows: Stored | None = None
+    few_rows: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,6 +142,7 @@ class Setup:
         recipe: The recipe that the device followed, of the operator's `recipe_type`, if it is known.
         kernels: The names of the kernels that the device launched.
         remark: Why no recipe was found, if the recorder looked for one.
+        is_exact: Whether the call rounds nothing, as when it only moves data, and so has the same bits on any device.
     """
 
     call: OpCall
@@ -93,12 +152,13 @@ class Setup:
     recipe: Any = None
     kernels: tuple[str, ...] = ()
     remark: str = ""
+    is_exact: bool = False
 
     @functools.cached_property
     def operator(self) -> Operator[Any] | None:
-        """None if this release cannot compute the call, which a later one may have recorded."""
+        """None if the call is exact, or if this release cannot compute it, as when a later one recorded it."""
         try:
-            return ops.bind(self.call)
+            return None if self.is_exact else kernels.bind(self.call)
         except (Unsupported, SameEverywhere):
             return None
 
@@ -142,18 +202,21 @@ class KernelLaunch:
 
 @dataclass(frozen=True)
 class Entry:
-    """A weight or an input of an outermost module, a call of an operator, or a launch of a user's kernel.
+    """A weight or an input of an outermost module, a call of an operator, a view, or a launch of a user's kernel.
 
-    Every entry has the hashes of its results. A call of one of our operators also has a setup and its arrays.
+    All but views have the hashes of their results. A call that can be computed again also has a setup, and names its
+    inputs and outputs. Those names tie each call to the earlier ones.
 
     Attributes:
         turn: The number of earlier entries with the same kind, name and module. It pairs the entries of two runs.
         number: A product's place among the program's products, from 0, whether or not the others were kept.
         setup: An index into the head's setups.
         selection: The matrices, rows and columns that the arrays were cut down to, if they were.
+        inside: The operator that called this one, such as `randn`, which has an entry of its own.
+        changed: The inputs whose memory was written, since an operator last did, by something that was not seen.
     """
 
-    kind: Literal["weight", "input", "operator", "product", "launch"]
+    kind: Literal["weight", "input", "operator", "product", "launch", "view"]
     name: str
     digests: tuple[Digest, ...]
     module: str = ""
@@ -165,11 +228,29 @@ class Entry:
     outputs: dict[str, Stored] = field(default_factory=dict)
     selection: Selection = ()
     launch: KernelLaunch | None = None
+    view: View | None = None
+    inside: str = ""
+    changed: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> list[Stored]:
+        return [each.array for each in self.view.written] if self.view else list(self.inputs.values())
+
+    @property
+    def makes(self) -> list[Stored]:
+        return [self.view.result.array] if self.view else list(self.outputs.values())
+
+    @property
+    def family(self) -> str:
+        """One name for the operators that stand for each other in two runs, as `mm` and `bmm` do."""
+        if self.kind == "product":
+            return ""
+        return "attention" if self.name.startswith("_scaled_dot_product") else self.name
 
     @property
     def key(self) -> Key:
-        """What pairs it with an entry of another run. Products pair by order alone, since `mm` may become `bmm`."""
-        return self.kind, "" if self.kind == "product" else self.name, self.module, self.backward, self.turn
+        """What pairs it with an entry of another run."""
+        return self.kind, self.family, self.module, self.backward, self.turn
 
     def __str__(self) -> str:
         text = self.name if self.number is None else f"call {self.number} ({self.name})"
@@ -188,6 +269,8 @@ class Head:
         filters: What was left out on purpose, in words.
         drops_entries: Whether the filters leave out whole operators.
         unmatched: The patterns of modules that matched none.
+        unsteady: Says of each kernel that does not repeat how that is known, by the name of its operator.
+        names_weights: Whether the file leaves out the modules' parameters.
     """
 
     provenance: dict[str, str]
@@ -197,10 +280,12 @@ class Head:
     filters: str = ""
     drops_entries: bool = False
     unmatched: tuple[str, ...] = ()
+    unsteady: dict[str, str] = field(default_factory=dict)
+    names_weights: bool = False
 
     @property
     def notes(self) -> list[str]:
-        """What the recording leaves out, as sentences."""
+        """What the recording leaves out, and which of its kernels do not repeat, as sentences."""
         notes = []
         if self.unfinished:
             notes.append(f"this is only the first part of a run: {self.unfinished}")
@@ -210,4 +295,4 @@ class Head:
         if self.unrecorded:
             hidden = ", ".join(f"{count:,} x {name}" for name, count in self.unrecorded.items())
             notes.append(f"the products inside these are not in it: {hidden}")
-        return notes
+        return [*notes, *self.unsteady.values()]

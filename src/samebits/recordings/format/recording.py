@@ -5,8 +5,10 @@ import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from samebits.base.documents import parse
 from samebits.base.errors import BadFile
@@ -19,14 +21,14 @@ from samebits.formats.compare import sha256
 from samebits.ops.base.pieces import Arrays, Piece
 from samebits.recordings.format import version1
 from samebits.recordings.format.checking import check_entry
-from samebits.recordings.format.container import MAX_INDEX_BYTES, Reader, Writer
-from samebits.recordings.format.entries import Entry, Head, Setup, Stored, dtype_named
+from samebits.recordings.format.container import MAX_LINE_BYTES, Reader, Writer
+from samebits.recordings.format.entries import Digest, Entry, Head, Setup, Stored
 
 
 def store(writer: Writer, x: Array) -> Stored:
-    """Write an array. A transposed matrix is written as it lies, so that it shares its bytes with the matrix itself."""
-    transposed = x.ndim > 1 and min(x.shape[-2:]) > 1 and x.strides[-2] < x.strides[-1]
-    return Stored(writer.put(x.mT if transposed else x), x.dtype.name, x.shape, transposed)
+    stored, ordered = Stored.of(x)
+    writer.put(ordered, stored.sha256)
+    return stored
 
 
 def store_all(writer: Writer, arrays: Arrays) -> dict[str, Stored]:
@@ -47,8 +49,9 @@ class Recording(contextlib.AbstractContextManager["Recording"]):
         self._groups: list[str] = []  # of each entry that has been read, so that later passes can skip it unparsed
         with contextlib.ExitStack() as opened:
             self.file = opened.enter_context(Reader(self.path))
+            first = next(self.file.lines(), b"")
             with self._line(0):
-                data = parse(next(self.file.lines(), b""), MAX_INDEX_BYTES)
+                data = parse(first, MAX_LINE_BYTES)
                 head = from_data(Head, version1.upgraded_head(data) if self.file.version == 1 else data, "the head")
                 self.head: Head = dataclasses.replace(head, setups=tuple(each.checked() for each in head.setups))
             opened.pop_all()
@@ -74,32 +77,40 @@ class Recording(contextlib.AbstractContextManager["Recording"]):
                 yield entry
 
     def calls(self) -> Iterator[tuple[Entry, Setup]]:
-        """Yield the entries that were kept with their arrays, each with its setup."""
-        return ((entry, setup) for entry in self.entries("call") if (setup := self.setup(entry)))
+        """Yield the calls that name their arrays and are not exact, each with its setup."""
+        return ((x, setup) for x in self.entries("call") if (setup := self.setup(x)) and not setup.is_exact)
 
     def setup(self, entry: Entry) -> Setup | None:
         return None if entry.setup is None else self.head.setups[entry.setup]
 
-    def piece(self, entry: Entry, *, strict: bool = True) -> Piece:
-        """Read a call's arrays, as `array` does."""
-        inputs, outputs = (
-            {name: self.array(stored, strict=strict) for name, stored in each.items()}
-            for each in (entry.inputs, entry.outputs)
-        )
+    def piece(self, entry: Entry, held: Mapping[str, Array] | None = None, *, strict: bool = True) -> Piece:
+        """Read a call's arrays, as `array` does. `held` has those that the file lacks, by their names."""
+
+        def read(stored: Stored) -> Array:
+            if held and stored.sha256 in held:
+                return stored.read_from(held[stored.sha256])
+            return self.array(stored, strict=strict)
+
+        inputs, outputs = ({name: read(x) for name, x in each.items()} for each in (entry.inputs, entry.outputs))
         setup = self.setup(entry)
         grid = setup.operator.grid if setup and setup.operator else None
         return Piece(inputs, outputs, grid.places(entry.selection) if grid else None)
 
+    def checksums(self, digest: Digest) -> Array | None:
+        """Return the checksum of each row of a result, if they were kept."""
+        if digest.rows:
+            return self.array(digest.rows).ravel()
+        return np.frombuffer(bytes.fromhex(digest.few_rows), "<u4") if digest.few_rows else None
+
     def array(self, stored: Stored, *, strict: bool = True) -> Array:
         """Read an array. One that fails its hash is an error if `strict`, and otherwise only joins `altered`."""
-        name, shape = stored.sha256, stored.shape
+        name = stored.sha256
         data = self.file.read(name)
         if name not in self._intact:
             (self._intact if sha256(data) == name else self.altered).add(name)
         if strict and name in self.altered:
             raise self._refusal(name)
-        x = data.view(dtype_named(stored.dtype))
-        return x.reshape(*shape[:-2], shape[-1], shape[-2]).mT if stored.transposed else x.reshape(shape)
+        return stored.read_from(data)
 
     def verify(self, *, everything: bool = True, excused: Set[str] = frozenset()) -> None:
         """Refuse the file if an array fails its hash. Without `everything`, only those already read are considered."""

@@ -1,28 +1,33 @@
 """What a recording keeps of a run."""
 
 import fnmatch
+import math
 import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from samebits.base.checks import check_range, plain
+from samebits.base.checks import check_choice, check_range, plain
 from samebits.base.errors import BadType, BadValue
 from samebits.base.wording import listed
 from samebits.formats.tensors import Shape
 from samebits.ops.base.pieces import Grid, Selection
 
+_BUDGET, _BUDGET_WITHOUT_WEIGHTS = 24, 2  # megabytes
+
 
 @dataclass(frozen=True)
 class Filters:
-    """The arguments `modules`, `calls` and `lines` of `record`."""
+    """The keyword arguments of `record`."""
 
     modules: tuple[str, ...] = ()
     calls: range | None = None
     lines: int | None = None
+    weights: bool = True
+    budget: float | None = None
 
     @staticmethod
-    def of(modules: Any, calls: Any, lines: Any) -> "Filters":
+    def of(modules: Any, calls: Any, lines: Any, weights: Any = True, budget: Any = None) -> "Filters":
         """Check a user's arguments."""
         if modules is None:
             modules = ()
@@ -36,7 +41,21 @@ class Filters:
             raise BadValue(f"calls count from 0 in steps of 1, so {calls} keeps nothing or skips some")
         if lines is not None:
             check_range("lines", plain(lines), 1, 1 << 20)
-        return Filters(patterns, calls, plain(lines))
+        check_choice("weights", plain(weights), (False, True))
+        if budget is not None and not (type(plain(budget)) in (int, float) and budget >= 0):
+            raise BadValue(f"budget must be a number of megabytes, from 0 to infinity, not {budget!r:.40}")
+        if lines is not None and (budget is not None or not weights):
+            raise BadValue(
+                "lines stores samples, which nothing can compute again, so it takes no budget and keeps weights"
+            )
+        return Filters(patterns, calls, plain(lines), plain(weights), plain(budget))
+
+    @property
+    def budget_bytes(self) -> float:
+        if self.lines:
+            return math.inf
+        default = _BUDGET if self.weights else _BUDGET_WITHOUT_WEIGHTS
+        return (default if self.budget is None else min(self.budget, sys.maxsize)) * 1e6
 
     def keeps(self, module: str) -> bool:
         """Whether a module matches a pattern, or is inside one that does."""

@@ -1,38 +1,62 @@
 """Turn the operators that a PyTorch program runs into a recording's entries."""
 
 import dataclasses
-import math
-import weakref
-import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 from samebits import ops
-from samebits.base.errors import BadValue
-from samebits.formats.compare import sha256
+from samebits.formats.arrays import MAX_DIMENSIONS, to_numpy
 from samebits.formats.format import type_name
+from samebits.ops.base.elementwise import Elementwise
 from samebits.ops.base.live import as_arrays
-from samebits.ops.base.operator import Operator
-from samebits.ops.base.pieces import Arrays
-from samebits.recordings.format.entries import Digest, Entry, Setup, Stored, check_layout
-from samebits.recordings.format.recording import store, store_all
+from samebits.ops.base.pieces import Arrays, ArrayType
+from samebits.recordings.flow import exact
+from samebits.recordings.format.entries import Digest, Entry, Stored, can_hold
+from samebits.recordings.format.recording import store_all
+from samebits.recordings.record import repeating
+from samebits.recordings.record.binding import Binder, Bound, computer_of, setup_of
 from samebits.recordings.record.identifying import identified
+from samebits.recordings.record.memory import Memory
+from samebits.recordings.record.placing import Placer
+from samebits.recordings.record.results import digest_of, results_of
 from samebits.recordings.record.session import Session
-from samebits.recordings.record.watching import Watched, is_plain, running_modules, unseen
-from samebits.runtime.settings import settings_now
+from samebits.recordings.record.watching import COPIES, Watched, is_moving_a_model, is_plain, unseen
+from samebits.torch import doubts, races
+from samebits.torch.building import is_building_a_model
 from samebits.torch.calls import Arguments
 from samebits.torch.mode import Mode, open_mode
-from samebits.units import catalog
 
-# A result gets a checksum for each row if it has few rows, or if its rows are long enough to be worth it.
-_FEW_ROWS, _MOST_ROWS, _SHORTEST_ROW_BYTES = 256, 1 << 20, 32
-_MOST_REPEATED = 1 << 22  # elements
-_MARK = "<recorded>"
+_SMALL = 1 << 18  # bytes; an array of this size is stored without a second thought
+
+
+@dataclass
+class _Running:
+    """A call between its start and its end. Its entry is None if the filters drop it.
+
+    Attributes:
+        is_followed: Whether its entry names its operands, so that it can be computed again.
+        is_stored: Whether its arrays are written out, for the file to keep if it needs them or has room.
+        doubts: Those that an emulating context had before the call.
+    """
+
+    entry: Entry | None
+    arguments: Arguments | None = None
+    bound: Bound = field(default_factory=Bound)
+    is_followed: bool = False
+    is_stored: bool = False
+    doubts: Counter[str] = field(default_factory=Counter)
+
+
+class _Enclosing(threading.local):
+    name = ""
 
 
 class Observer:
@@ -40,8 +64,8 @@ class Observer:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._names: dict[int, dict[int, str]] = {}  # by the id of an outermost module, and then of each module in it
-        self._made_in: dict[int, str] = {}  # the module that made each node of the autograd graph
+        self._placer, self._binder, self._memory = Placer(self._add_tensor), Binder(), Memory(session)
+        self._outcomes, self._enclosing = repeating.Outcomes(), _Enclosing()
         self._on_gpu: defaultdict[str, dict[int, None]] = defaultdict(dict)  # the setups that ran on each GPU
 
     def __call__(self, watched: Watched, run: Callable[[], Any]) -> Any:
@@ -52,120 +76,173 @@ class Observer:
             session.unrecorded[f"an operator {where}"] += ops.hides_an_operator(name)
             return run()
 
-        mode = open_mode()
-        entry, arguments, operator = None, None, None
+        mode, running = open_mode(), None
         with session.guarded(), unseen():
-            entry = self._placed(name)
-            arguments, operator = self._one_of_ours(watched, mode)
-            entry = session.admitted(dataclasses.replace(entry, kind=operator.kind) if operator else entry)
-            if entry and arguments and operator:  # the inputs go first, since the call may write over them
-                entry = dataclasses.replace(entry, selection=session.filters.selection(operator.grid))
-                inputs = self._store(operator, operator.inputs_of(arguments.tensors), entry)
-                entry = dataclasses.replace(entry, inputs=inputs)
+            running = self._started(watched, mode)
         if mode:
             mode.last = None
-
-        result = run()
-
-        if not (entry and session.is_open):
-            return result
-        with session.guarded(), unseen():
-            if arguments and operator:
-                outputs = self._store(operator, operator.outputs_of(tree_leaves(result)), entry)
-                entry = dataclasses.replace(entry, outputs=outputs, setup=self._setup(operator, arguments.device, mode))
-            elif ops.hides_an_operator(name):
-                session.unrecorded[name] += 1
-            if digests := tuple(map(self._digest, _results(watched, result))):
-                session.add(dataclasses.replace(entry, digests=digests))
+        outer = self._enclosing.name
+        self._enclosing.name = outer or name
+        try:
+            result = run()
+        finally:
+            self._enclosing.name = outer
+        if running and session.is_open:
+            with session.guarded(), unseen():
+                self._ended(watched, running, result, mode)
         return result
 
-    def _placed(self, name: str) -> Entry:
-        """Start an entry in the running module. A backward operator belongs to the module of its forward one."""
-        if node := torch._C._current_autograd_node():
-            return Entry("operator", name, (), self._made_in.get(node._sequence_nr(), ""), backward=True)
-        module = self.module()
-        self._made_in[torch.autograd._get_sequence_nr()] = module  # type: ignore[attr-defined]
-        return Entry("operator", name, (), module)
-
     def module(self) -> str:
-        """Return the name of the innermost running module.
+        return self._placer.module()
 
-        The first time that this is asked during a call of an outermost module, that call's inputs are recorded, and
-        so are the module's weights if they have not been.
-        """
-        modules, frame = running_modules()
-        if not frame:
-            return ""
-        root = modules[0]
-        if id(root) not in self._names:
-            self._names[id(root)] = {id(each): name or type(root).__name__ for name, each in root.named_modules()}
-            weakref.finalize(root, self._names.pop, id(root))
-            for name, x in (*root.named_parameters(), *root.named_buffers()):
-                self._add("weight", name, name.rpartition(".")[0], x)
-        if _MARK not in (variables := frame.f_locals):
-            variables[_MARK] = True
-            is_called = frame.f_code.co_name == "_call_impl"  # or else the program called `forward` itself
-            given = dict(enumerate(variables["args"])) | variables["kwargs"] if is_called else dict(variables)
-            for name, each in given.items():
-                for x in tree_leaves(each):
-                    self._add("input", f"{type(root).__name__}'s argument {name}", "", x)
-        names = self._names[id(root)]
-        return next(names[id(each)] for each in reversed(modules) if id(each) in names)
+    def _started(self, watched: Watched, mode: Mode | None) -> _Running:
+        """Read a call's operands, before it can write over them."""
+        session, name = self._session, watched.name
+        is_setting_up = is_building_a_model() or is_moving_a_model()
+        if name in COPIES and is_setting_up:
+            return _Running(None)
+        if not session.filters.lines:
+            for x in filter(_can_follow, tree_leaves(watched.changed)):
+                self._memory.will_write(x)
+        if name in COPIES and not _converts(watched):
+            return _Running(None)
 
-    def _add(self, kind: Any, name: str, module: str, x: object) -> None:
-        if is_plain(x) and (entry := self._session.admitted(Entry(kind, name, (), module))):
-            self._session.add(dataclasses.replace(entry, digests=(self._digest(x, by_row=kind == "input"),)))
+        entry = dataclasses.replace(self._placer.placed(name), inside=self._enclosing.name)
+        arguments, bound = self._binder.bind(watched)
+        operator = bound.operator
+        running = _Running(session.admitted(dataclasses.replace(entry, kind=operator.kind) if operator else entry))
+        if not (running.entry and arguments):
+            return running
+        running.arguments, running.bound = arguments, bound
+        running.doubts = mode.report.uncertain.copy() if mode else Counter()
+        if arguments.device.type == "cuda" and bound.count == 1 and not (is_setting_up or bound.is_exact):
+            self._try_again(watched, running.entry, arguments, bound)
 
-    def _digest(self, x: Any, by_row: bool = True) -> Digest:
-        flat = x.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
-        data = np.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
-        rows = x.numel() // max(x.shape[-1], 1) if x.ndim else 0
-        checksums = None
-        if by_row and 0 < rows <= _MOST_ROWS and (rows <= _FEW_ROWS or data.size >= rows * _SHORTEST_ROW_BYTES):
-            crcs = np.fromiter((zlib.crc32(row.data) for row in data.reshape(rows, -1)), np.uint32, rows)
-            checksums = store(self._session.writer, crcs)
-        return Digest(sha256(data), type_name(x.dtype), tuple(x.shape), checksums)
+        if session.filters.lines:
+            if operator and operator.grid:
+                selection = session.filters.selection(operator.grid)
+                arrays = as_arrays(operator, operator.inputs_of(arguments.tensors), selection)
+                inputs = store_all(session.writer, arrays)
+                running.entry = dataclasses.replace(running.entry, selection=selection, inputs=inputs)
+                running.is_followed = running.is_stored = True
+        elif bound.call and (not is_setting_up or running.entry.kind == "product"):
+            self._read_operands(running, running.entry, arguments, mode)
+        return running
 
-    def _one_of_ours(self, watched: Watched, mode: Mode | None) -> tuple[Arguments | None, Operator[Any] | None]:
-        """Read a call that is to be kept with its arrays. Any other gives None, and is kept by its hashes.
+    def _read_operands(self, running: _Running, entry: Entry, arguments: Arguments, mode: Mode | None) -> None:
+        call, operator = running.bound.call, running.bound.operator
+        assert call
+        tensors, inputs = arguments.tensors, {}
+        if operator:
+            tensors = operator.inputs_of(tensors)
+            is_on_host = arguments.device.type == "cpu" and not (mode and mode.takes(call.name))
+            if call.name in COPIES and is_on_host and not _all_small_or(self._memory.is_obtainable, tensors):
+                return  # its result is the smaller array to store
+            if operator.draws:
+                if (state := _generator_state(arguments, mode)) is None:
+                    return
+                inputs["generator"], ordered = Stored.of(np.array(state, np.uint64))
+                self._session.keep(inputs["generator"], ordered)
+            # The first call of each kind is where two runs most often part.
+            is_first = running.bound.count == 1 and all(x.nbytes <= 16 * _SMALL for x in tensors.values())
+            running.is_stored = operator.is_stored or not operator.repeats or is_first
+        else:
+            tensors = {name: tensors[name] for name in exact.read_tensors(call)}
+            if not _all_small_or(self._memory.is_followed, tensors):
+                return  # it may pick a few rows from a whole dataset
 
-        Inside an emulating context, those are only the calls that it takes, since no GPU computed the others.
-        """
-        known = ops.find(watched.name)
-        if not (known and known.is_stored) or (mode and not mode.takes(watched.name)):
-            return None, None
-        if not all(is_plain(x) for x in tree_leaves((watched.args, watched.kwargs)) if torch.is_tensor(x)):
-            return None, None
-        try:
-            arguments = Arguments.of(watched.overload, watched.args, watched.kwargs)
-            arguments.check()
-            call = arguments.call(settings_now(arguments.device.type), as_on_gpu=False)
-            for name, layout in (call.tensors | call.outs).items():
-                check_layout(name, layout)
-            operator = ops.bind(call)
-        except BadValue:
-            return None, None
-        # With no grid it can only be stored whole, which neither `lines` nor a large broadcast input leaves room for.
-        is_broadcast = any(math.prod(x.shape) > max(16 * x.extent, _MOST_REPEATED) for x in call.tensors.values())
-        if not operator.grid and (self._session.filters.lines or is_broadcast):
-            return None, None
-        return arguments, operator
+        changed = []
+        for name, x in tensors.items():
+            operand = self._memory.read(x, entry.module, keep=running.is_stored or call.name == "cat")
+            inputs[name] = operand.stored
+            if operand.changed:
+                changed.append(name)
+        running.entry, running.is_followed = dataclasses.replace(entry, inputs=inputs, changed=tuple(changed)), True
 
-    def _store(self, operator: Operator[Any], tensors: Arrays, entry: Entry) -> dict[str, Stored]:
-        return store_all(self._session.writer, as_arrays(operator, tensors, entry.selection))
+    def _ended(self, watched: Watched, running: _Running, result: Any, mode: Mode | None) -> None:
+        session, entry, results = self._session, running.entry, list(results_of(watched, result))
+        if entry is None:
+            self._ended_with_no_entry(watched, results)
+            return
+        outputs = _outputs(watched, running, result, mode) if running.is_followed else None
+        hashes = {}
+        if outputs is None:
+            entry = dataclasses.replace(entry, kind="operator", number=None, inputs={}, selection=(), changed=())
+            session.unrecorded[watched.name] += ops.hides_an_operator(watched.name)
+        else:
+            entry = dataclasses.replace(entry, outputs=self._named(outputs, running), setup=self._setup(running, mode))
+            hashes = {_place(x): entry.outputs[name] for name, x in outputs.items() if not entry.selection}
+            if self._outcomes.differ_from_earlier(entry) and not entry.selection:
+                self._note_unsteady(entry, "gave other bits when it was called again on the same operands")
+        if mode and not watched.is_opened:
+            for reason in mode.report.uncertain - running.doubts:
+                if reason != doubts.HOST_SCALAR:
+                    self._note_unsteady(entry, f"would not repeat on the GPU, since {reason}")
 
-    def _setup(self, operator: Operator[Any], device: Any, mode: Mode | None) -> int:
+        digests = []
+        for x in results:
+            digests.append(digest_of(x, session.writer, hashes.get(_place(x))))
+            if _place(x) not in hashes:
+                self._wrote(x, digests[-1])
+        if digests:
+            session.add(dataclasses.replace(entry, digests=tuple(digests)))
+
+    def _ended_with_no_entry(self, watched: Watched, results: list[Any]) -> None:
+        if self._session.filters.lines:
+            return
+        is_copy = watched.name in COPIES and not (_converts(watched) or is_building_a_model() or is_moving_a_model())
+        source = watched.args[1 if watched.name == "copy_" else 0] if is_copy else None
+        for x in filter(_can_follow, results):
+            module = self.module() if _can_follow(source) else None
+            if module is not None and self._session.is_keeping(module):
+                self._memory.copied(source, x, module)
+            else:
+                self._memory.forget(x)
+
+    def _named(self, outputs: Arrays, running: _Running) -> dict[str, Stored]:
+        operator, session = running.bound.operator, self._session
+        if session.filters.lines and operator and running.entry:
+            return store_all(session.writer, as_arrays(operator, outputs, running.entry.selection))
+        named = {}
+        for name, x in outputs.items():
+            named[name], ordered = Stored.of(to_numpy(x, name))
+            self._memory.wrote(x, named[name])
+            if running.is_stored:
+                session.keep(named[name], ordered)
+        return named
+
+    def _setup(self, running: _Running, mode: Mode | None) -> int:
         """Return the number of the setup for a call that has just run."""
-        if mode and mode.last:
-            emulated, recipe, gpu = mode.last.operator, mode.last.recipe, mode.target.gpu
-            call = dataclasses.replace(emulated.call, settings=operator.call.settings | emulated.call.settings)
-            unit = None if isinstance(gpu, str) and not catalog.is_path(gpu) else emulated.unit(recipe, gpu)
-            return self._session.numbered(Setup(call, unit.name if unit else mode.report.gpu, True, unit, recipe))
-        if device.type != "cuda":
-            return self._session.numbered(Setup(operator.call, device.type))
-        number = self._session.numbered(Setup(operator.call, torch.cuda.get_device_name(device)))
-        self._on_gpu[str(device)][number] = None
-        return number
+        bound, arguments = running.bound, running.arguments
+        assert arguments
+        if (computer := computer_of(bound, arguments, mode)) not in bound.numbers:
+            setup = setup_of(bound, arguments, mode)
+            bound.numbers[computer] = number = self._session.numbered(setup)
+            if arguments.device.type == "cuda" and not (setup.emulated or setup.is_exact):
+                self._on_gpu[str(arguments.device)][number] = None
+        return bound.numbers[computer]
+
+    def _try_again(self, watched: Watched, entry: Entry, arguments: Arguments, bound: Bound) -> None:
+        if isinstance(bound.operator, Elementwise) or watched.name in COPIES or watched.name in self._session.unsteady:
+            return
+        if repeating.can_be_tried(watched, arguments.scalars) and not repeating.repeats(watched):
+            self._note_unsteady(entry, "gave other bits when the recorder ran it again on the same operands")
+
+    def _note_unsteady(self, entry: Entry, how: str) -> None:
+        self._session.unsteady.setdefault(entry.name, f"a kernel does not repeat: {entry} {how}")
+
+    def _add_tensor(self, kind: Literal["weight", "input"], name: str, module: str, x: Any) -> None:
+        if is_plain(x) and (entry := self._session.admitted(Entry(kind, name, (), module))):
+            digest = digest_of(x, self._session.writer, by_row=kind == "input")
+            self._session.add(dataclasses.replace(entry, digests=(digest,)))
+            if kind == "weight" and isinstance(x, torch.nn.Parameter):
+                self._session.ledger.parameters.add(digest.sha256)
+            if kind == "weight" or not self._memory.is_followed(x):
+                self._wrote(x, digest)
+
+    def _wrote(self, x: Any, digest: Digest) -> None:
+        if _can_follow(x) and not self._session.filters.lines:
+            self._memory.wrote(x, Stored(digest.sha256, digest.dtype, digest.shape))
 
     def identify(self) -> None:
         """Find the kernels and recipes of the calls that ran on a GPU. This waits until the program is done."""
@@ -174,6 +251,68 @@ class Observer:
             with unseen():
                 for number, setup in zip(numbers, identified([setups[i] for i in numbers], device), strict=True):
                     setups[number] = setup
+                    if setup.recipe and setup.operator and not setup.operator.repeats:
+                        text = f"a kernel may not repeat: {setup.operator} sums in an order that depends on timing"
+                        self._session.unsteady.setdefault(setup.call.name, text)
+
+
+def _can_follow(x: Any) -> bool:
+    return is_plain(x) and _is_storable(x.dtype) and x.ndim <= MAX_DIMENSIONS
+
+
+@functools.cache
+def _is_storable(dtype: Any) -> bool:
+    return can_hold(type_name(dtype))
+
+
+def _all_small_or(holds: Callable[[Any], bool], tensors: Arrays) -> bool:
+    return all(x.nbytes <= _SMALL or holds(x) for x in tensors.values())
+
+
+def _place(x: Any) -> tuple[object, ...]:
+    """Return a key that a tensor shares with a reshaped view of it, whose elements are in the same order."""
+    return (x.data_ptr(), x.numel()) if x.is_contiguous() else (x.data_ptr(), x.shape, x.stride())
+
+
+def _converts(watched: Watched) -> bool:
+    """Whether a copy changes the type."""
+    first = getattr(watched.args[0], "dtype", None)
+    if watched.name == "copy_":
+        return getattr(watched.args[1], "dtype", first) != first
+    return first is not None and watched.kwargs.get("dtype") not in (None, first)
+
+
+def _generator_state(arguments: Arguments, mode: Mode | None) -> tuple[int, int] | None:
+    """Return the seed and the offset that a call is about to draw from, if its generator is a GPU's."""
+    if mode and mode.takes_all:
+        generator: Any = mode.generators.find(arguments.generator)
+    elif arguments.device.type == "cuda":
+        index = torch.cuda.current_device() if arguments.device.index is None else arguments.device.index
+        generator = arguments.generator or torch.cuda.default_generators[index]
+    else:
+        return None
+    return None if generator is None else (generator.initial_seed(), generator.get_offset())
+
+
+def _outputs(watched: Watched, running: _Running, result: Any, mode: Mode | None) -> Arrays | None:
+    """Return a call's results by their names, or None if it turns out that a replay could not give them."""
+    results, operator = tree_leaves(result), running.bound.operator
+    if not operator:
+        is_writer = races.only_writes(watched.overload, watched.args, watched.kwargs)
+        if not all(map(_can_follow, results)):
+            return None
+        if is_writer and races.lost_writes(watched.overload, watched.args, watched.kwargs, result):
+            return None
+        return {f"out{index or ''}": x for index, x in enumerate(results)}
+    assert running.arguments
+    if operator.draws and running.arguments.device.type != "cuda" and not (mode and mode.last):
+        return None
+    try:
+        outputs = operator.outputs_of(results)
+    except (ValueError, RuntimeError):  # a CPU may return other statistics than CUDA does
+        return None
+    types = {name: ArrayType(type_name(x.dtype), tuple(x.shape)) for name, x in outputs.items() if _can_follow(x)}
+    return outputs if types == operator.output_types() else None
 
 
 def _where_nothing_can_be_read() -> str:
@@ -181,14 +320,3 @@ def _where_nothing_can_be_read() -> str:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         return "in a CUDA graph"
     return "under torch.jit.trace" if torch._C._is_tracing() else ""
-
-
-def _results(watched: Watched, result: Any) -> Iterator[Any]:
-    """Yield the tensors that an operator returned or changed.
-
-    Attention and cuDNN also return seeds and scratch memory. Those need not be the same twice, so they are left out.
-    """
-    leaves, name = tree_leaves(result), watched.name
-    if "backward" not in name and any(word in name for word in ("attention", "cudnn", "miopen", "rnn")):
-        leaves = leaves[:1]
-    return filter(is_plain, {id(x): x for x in (*leaves, *tree_leaves(watched.changed))}.values())

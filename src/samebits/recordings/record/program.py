@@ -22,7 +22,7 @@ def record_program(command: Sequence[str], path: Path, filters: Filters, output:
     """Run and record a program, and return its exit status. `output` is a file descriptor for what it prints."""
     with Destination(path) as destination:
         calls = None if filters.calls is None else (filters.calls.start, filters.calls.stop)
-        request = [str(path.absolute()), str(destination.spare), filters.modules, calls, filters.lines]
+        request = [str(path.absolute()), str(destination.spare), vars(filters) | {"calls": calls}]
         status = run_program(command, {"SAMEBITS_RECORD": json.dumps(request)}, output)
         if not destination.spare.exists():
             ended = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else f"exited with {status}"
@@ -34,9 +34,9 @@ def record_program(command: Sequence[str], path: Path, filters: Filters, output:
 
 def join(request: str) -> None:
     """Start recording. startup/sitecustomize.py calls this in the program, once that has loaded samebits or PyTorch."""
-    path, spare, modules, calls, lines = json.loads(request)
+    path, spare, given = json.loads(request)
     if not (current := session.current):
-        filters = Filters.of(modules, range(*calls) if calls else None, lines)
+        filters = Filters.of(**given | {"calls": range(*given["calls"]) if given["calls"] else None})
         current = _until_exit.enter_context(session.opened(Path(path), filters))
         sys.excepthook = _Hook(sys.excepthook)
     if "torch" in sys.modules and not current.observer:

@@ -17,10 +17,12 @@ from samebits.base.errors import BadFile, BadValue
 from samebits.base.paths import as_path
 from samebits.base.schema import to_data
 from samebits.base.wording import listed
+from samebits.formats.arrays import Array
 from samebits.recordings.format.container import Full, Writer
-from samebits.recordings.format.entries import Entry, Head, Key, Setup
+from samebits.recordings.format.entries import Entry, Head, Key, Setup, Stored
 from samebits.recordings.record.destination import Destination
 from samebits.recordings.record.filters import Filters
+from samebits.recordings.record.ledger import Ledger
 from samebits.runtime import cuda, provenance
 
 _LIBRARIES = ("samebits", "numpy", "torch", "triton", "transformers", "nvidia-cublas", "nvidia-cublas-cu12")
@@ -37,6 +39,8 @@ class Session:
         entries: How many entries have been written.
         devices: Provenance that launches of the user's kernels have added.
         observer: What watches PyTorch, if that is loaded.
+        ledger: What each entry reads and makes.
+        unsteady: Says of each kernel that does not repeat how that is known, by the name of its operator.
         unfinished: Why recording stopped early, if it did. What came before is still written.
         failure: Why nothing can be written, as when the disk is full.
     """
@@ -48,6 +52,8 @@ class Session:
         self.unrecorded: Counter[str] = Counter()
         self.devices: dict[str, str] = {}
         self.observer: Any = None
+        self.ledger = Ledger()
+        self.unsteady: dict[str, str] = {}
         self.unfinished, self.failure = "", ""
         self._turns: Counter[Key] = Counter()
         self._modules: set[str] = set()
@@ -85,14 +91,27 @@ class Session:
         if entry.kind == "product":
             number = self.products
             self.products += 1
-        calls = self.filters.calls
-        in_range = calls is None or entry.kind in ("weight", "input") or max(self.products - 1, 0) in calls
-        is_kept = in_range and (entry.kind == "input" or self.filters.keeps(entry.module))
+        keeps = self.filters.keeps if entry.kind == "weight" else self.is_keeping
+        is_kept = entry.kind == "input" or keeps(entry.module)
         return dataclasses.replace(entry, turn=turn, number=number) if is_kept else None
+
+    def is_keeping(self, module: str) -> bool:
+        """Whether the filters keep the operators that a module runs now."""
+        calls = self.filters.calls
+        return (calls is None or max(self.products - 1, 0) in calls) and self.filters.keeps(module)
 
     def add(self, entry: Entry) -> None:
         self.writer.add(to_data(entry))
+        self.ledger.add(entry)
         self.entries += 1
+
+    def keep(self, stored: Stored, ordered: Array) -> None:
+        """Store what `Stored.of` returned, unless it is a weight that is only to be named."""
+        if stored.sha256 in self.ledger.parameters and not self.filters.weights:
+            self.ledger.named.add(stored.sha256)
+        else:
+            self.writer.put(ordered, stored.sha256)
+        self.ledger.obtainable.add(stored.sha256)
 
     def numbered(self, setup: Setup) -> int:
         """Return a setup's index in the head, adding it if it is new."""
@@ -117,9 +136,21 @@ class Session:
             filters=str(self.filters),
             drops_entries=bool(self.filters.modules or self.filters.calls),
             unmatched=self.filters.unmatched(self._modules),
+            unsteady=self.unsteady,
+            names_weights=bool(self.ledger.named),
         )
-        self.writer.finish(to_data(head), path)
+        left_out = self.ledger.left_out(self.writer, list(map(self._is_sure, self.setups)), self.filters.budget_bytes)
+        self.writer.finish(to_data(head), path, left_out)
         return True
+
+    def _is_sure(self, setup: Setup) -> bool:
+        """Whether a replay is known to give a setup's bits, so that its results need not be stored."""
+        if setup.is_exact or setup.emulated:
+            return True
+        if setup.call.name in self.unsteady or not setup.operator:
+            return False
+        is_known = setup.recipe is not None and setup.recipe.evidence != "assumed" and setup.operator.repeats
+        return is_known or setup.device == "cpu"
 
 
 def provenance_of(setups: Iterable[Setup]) -> dict[str, str]:
@@ -167,11 +198,13 @@ def record(
     modules: str | Iterable[str] | None = None,
     calls: range | None = None,
     lines: int | None = None,
+    weights: bool = True,
+    budget: float | None = None,
 ) -> Iterator[None]:
     """Record what PyTorch computes while this context is open, without changing any result.
 
-    The operators that samebits has, such as matrix products, are kept with their inputs and outputs, and so are the
-    kernels that `sb.launch` starts. Other operators are kept by the hashes of their results.
+    Each call of an operator that samebits has is kept so that it can be computed again, and so are the kernels that
+    `sb.launch` starts. Other operators are kept by the hashes of their results.
 
     Args:
         path: A .safetensors file, which appears whole when the block ends. After an exception it says that it is only
@@ -181,6 +214,9 @@ def record(
             as `*.mlp`.
         calls: Keep only these matrix products, counted from 0, and the operators that follow each.
         lines: Keep only this many rows and columns of each product, and matrices of each batch.
+        weights: If False, the modules' parameters are only named by their hashes, and `replay` must be given them.
+        budget: How many megabytes to store of the results that `replay` could compute again. The default is 24, or 2
+            without the weights. With `math.inf`, every product can be checked apart from the others.
 
     Example:
         >>> import torch
@@ -190,7 +226,7 @@ def record(
         >>> sb.replay("run.safetensors").calls
         1
     """
-    filters = Filters.of(modules, calls, lines)
+    filters = Filters.of(modules, calls, lines, weights, budget)
     with Destination(as_path(path, "a recording")) as destination, opened(destination.path, filters) as session:
 
         def finish() -> None:

@@ -17,30 +17,38 @@ import torch
 
 from samebits import ops
 from samebits.kernels import functions
-from samebits.torch.keys import SpareKey, has_kernel, is_autocast_pending
+from samebits.recordings import kernels
+from samebits.torch.keys import RECORDER_KEY, SpareKey, has_kernel, is_autocast_pending
+from samebits.torch.mode import WHOLE_ON_CUDA, calls_our_operators
 
 
 class Watched(NamedTuple):
-    """A call of one of PyTorch's operators. `changed` has the arguments that it writes to."""
+    """A call of one of PyTorch's operators.
+
+    Attributes:
+        changed: The arguments that it writes to.
+        is_opened: Whether the operators that it calls are watched too.
+    """
 
     name: str
     overload: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     changed: list[Any]
+    is_opened: bool = False
 
 
 Watcher: TypeAlias = Callable[[Watched, Callable[[], Any]], Any]
 """Given a call and a function that runs it, a watcher returns the result."""
 
 _C: Any = torch._C
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_KEY = _C._parse_dispatch_key(RECORDER_KEY)
 # These compute nothing, or are built of operators that are better seen one by one.
 _UNWATCHED = re.compile(
     r"(^|_)(empty|copy|clone|view|detach|resize|set|lift|record_stream|pin_memory|local_scalar|assert|nested|sym)(_|$)"
     r"|^is_|^_transformer_encoder_layer_fwd|^_native_multi_head_attention"
 )
+COPIES = frozenset({"_to_copy", "copy_", "clone"})
 _watchers: list[Watcher] = []
 
 
@@ -84,11 +92,11 @@ def is_plain(x: object) -> bool:
 @functools.cache
 def _register() -> SpareKey:
     """Register our kernel for every operator that computes something and is not built of others."""
-    key = SpareKey(_KEY_NAME)
+    key = SpareKey(RECORDER_KEY)
     for full_name in _C._dispatch_get_all_op_names():
         space, _, own = full_name.partition("::")
         name, _, overload = own.partition(".")
-        if space == "aten" and not _UNWATCHED.search(name) and not has_kernel(full_name, "CompositeImplicitAutograd"):
+        if space == "aten" and _is_watched(name, full_name):
             schema = _C._get_schema(f"aten::{name}", overload)
             written = tuple(
                 (place, each.name)
@@ -101,17 +109,23 @@ def _register() -> SpareKey:
     return key
 
 
+def _is_watched(name: str, full_name: str) -> bool:
+    if name in WHOLE_ON_CUDA or (name in COPIES and "." not in full_name):
+        return True
+    return not (_UNWATCHED.search(name) or has_kernel(full_name, "CompositeImplicitAutograd"))
+
+
 @functools.cache
 def _register_our_kernels() -> Any:
     """Watch `sb.kernels` too. The cache keeps the library alive."""
-    library = torch.library.Library("samebits", "IMPL", _KEY_NAME)  # type: ignore[no-untyped-call]
+    library = torch.library.Library("samebits", "IMPL", RECORDER_KEY)  # type: ignore[no-untyped-call]
     for name in functions.operator_names():
         library.impl(name, functools.partial(_our_kernel, name))  # type: ignore[no-untyped-call]
     return library
 
 
 def _our_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _watched(f"sb.kernels.{name}", getattr(torch.ops.samebits, name).default, args, kwargs, [])
+    return _watched(kernels.PREFIX + name, getattr(torch.ops.samebits, name).default, args, kwargs, [])
 
 
 def _watched(name: str, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], changed: list[Any]) -> Any:
@@ -130,9 +144,12 @@ def _kernel(
     operator = getattr(getattr(torch.ops.aten, name), overload)
     known = ops.find(name)
     is_watched = _watchers and not torch.compiler.is_compiling()
-    if is_watched and known and known.is_stored and _comes_again(operator, keys, args):
-        return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
+    pass_on = functools.partial(operator.redispatch, keys.remove(_KEY), *args, **kwargs)
+    if is_watched and known and _comes_again(operator, keys, args):
+        return pass_on()
     changed = [args[place] if place < len(args) else kwargs.get(key) for place, key in written]
+    if is_watched and calls_our_operators(operator):
+        return _watchers[-1](Watched(name, operator, args, kwargs, changed, is_opened=True), pass_on)
     return _watched(name, operator, args, kwargs, changed)
 
 
@@ -140,6 +157,14 @@ def _comes_again(operator: Any, keys: Any, args: tuple[Any, ...]) -> bool:
     """Whether autocast or vmap will call the operator again, with the operands that it really computes on."""
     wrapped = (torch.is_tensor(x) and _C._functorch.is_functorch_wrapped_tensor(x) for x in args)
     return is_autocast_pending(operator.name(), keys) or any(wrapped)
+
+
+def is_moving_a_model() -> bool:
+    """Whether this thread is converting a module's weights, as `to` does, or loading others into it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name not in ("forward", "_apply", "load_state_dict"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name != "forward" and "torch" in frame.f_globals.get("__name__", "")
 
 
 def running_modules() -> tuple[list[Any], FrameType | None]:

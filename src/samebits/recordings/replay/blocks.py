@@ -1,6 +1,7 @@
 """Cut a recorded call into tasks that any thread or machine can check."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from samebits.formats.arrays import Array
 from samebits.formats.compare import Gap
-from samebits.ops.base.call import Unsupported
+from samebits.ops.base.call import Malformed, Unsupported
 from samebits.ops.base.pieces import Grid, Piece
 from samebits.recordings.models import Emulator
 
@@ -24,11 +25,15 @@ class Block(NamedTuple):
     chosen: Array | None = None
 
     def check(self) -> Gap | str:
-        """Return how the outputs compare, or the operator's reason if it declines these values."""
+        """Return how the outputs compare, or the reason that they cannot be checked."""
+        doubts = Counter[str]()
         try:
-            return self.piece.compare(self.emulator.compute(self.piece.inputs, threads=1), self.chosen)
-        except Unsupported as reason:
+            gap = self.piece.compare(self.emulator.compute(self.piece.inputs, 1, doubts), self.chosen)
+        except (Unsupported, Malformed) as reason:  # the operator declines these values
             return str(reason)
+        if 0 < gap.differing <= doubts.total():
+            return f"no more outputs differ than the GPU itself may not repeat, since {next(iter(+doubts))}"
+        return gap
 
 
 def blocks(emulator: Emulator, piece: Piece, chosen: Array | None) -> Iterator[Block]:

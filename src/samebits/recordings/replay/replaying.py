@@ -3,8 +3,9 @@
 import contextlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 from samebits.base import parallel
 from samebits.base.checks import check_range, plain
@@ -12,13 +13,15 @@ from samebits.base.errors import BadValue
 from samebits.base.wording import listed
 from samebits.engines.choose import thread_count
 from samebits.ops.base.live import LiveCall
+from samebits.recordings.flow.values import BackEnd, Values, own_back_end
+from samebits.recordings.flow.weights import HOW_TO_GIVE, Weights, WeightSource
 from samebits.recordings.format.entries import Setup
 from samebits.recordings.format.recording import Recording
-from samebits.recordings.models import DescribedCall, Emulator, emulator_for, operator_of
+from samebits.recordings.models import DescribedCall, Emulator, checked_setups, emulator_for
 from samebits.recordings.replay.relaunch import relaunched
 from samebits.recordings.replay.result import Mismatch, Replay
 from samebits.recordings.replay.spots import Spots
-from samebits.recordings.replay.work import BackEnd, Checked, Work
+from samebits.recordings.replay.work import Checked, Work
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
 
@@ -33,8 +36,9 @@ def replay(
     executor: Executor | None = None,
     run_code: bool = False,
     pages: bool = False,
+    weights: WeightSource = None,
 ) -> Replay:
-    """Compute each call of a recording again from its recorded inputs, and compare every bit with its outputs.
+    """Compute each call of a recording again, compare every bit, and check that each operand follows from earlier ones.
 
     By default this emulates the GPU that ran the calls, with the recorded recipes. What ran on a CPU runs on this CPU.
 
@@ -47,6 +51,8 @@ def replay(
         executor: Where the emulator runs. By default, on a thread for each CPU.
         run_code: Run the kernels that `sb.launch` recorded. They can do whatever code on your GPU can do.
         pages: Also find which pages of input each of those kernels' results depend on.
+        weights: For a recording that only names its weights: a safetensors file, a model's folder or its name on the
+            Hugging Face hub, a module, or a mapping from names to arrays.
 
     Returns:
         A `Replay`, which is true if nothing differs. Print it to read it.
@@ -58,15 +64,19 @@ def replay(
         >>> print(sb.replay("run.safetensors"))
         same: every bit of 4 outputs, in 1 call
         Replayed on the emulator of h100, with predicted recipes.
+        Every operand is a weight, an input or an earlier result.
     """
     samples, seed = plain(samples), plain(seed)
     _check_arguments(gpu, device, samples, seed, executor, run_code, pages)
     threads = thread_count(None)
     with Recording(path) as recording, ThreadPoolExecutor(threads) as local, parallel.chosen(executor, local) as pool:
-        work = Work(recording, [_back_end(setup, gpu, device) for setup in recording.head.setups])
-        launches = sum(1 for _ in recording.entries("launch"))
+        values = Values(recording, None if weights is None else Weights(weights))
+        work = Work(values, _back_ends(recording.head.setups, gpu, device))
+        launches = work.launches
+        if values.lacks_weights:
+            raise BadValue(f"{recording.path} cannot be replayed alone: {HOW_TO_GIVE}")
         if not work.sizes and not (launches and run_code):
-            reason = "it holds no product, nor any other call that was kept with its arrays"
+            reason = "it holds no product, nor any other call that samebits can compute"
             if launches:
                 reason = "its kernels are code, which runs only with run_code=True"
             raise BadValue(f"nothing in {recording.path} can be replayed: {next(iter(work.skipped), reason)}")
@@ -80,20 +90,24 @@ def replay(
             for each in results:
                 operators[each.job.entry.name] += 1
                 outputs += each.gap.compared
-                used[each.job.entry.setup] = each.job.back_end
+                if each.job.back_end:
+                    used[each.job.entry.setup or 0] = each.job.back_end
                 if each.gap.differing:
                     wrong.append(each)
+        used = dict(sorted(used.items()))
 
         # An altered output is reported with its call, and not as damage to the file.
         blamed = {stored.sha256 for each in wrong for stored in each.job.entry.outputs.values()}
         recording.verify(everything=not spots, excused=blamed)
+        if not (operators or (launches and run_code)):
+            raise BadValue(f"nothing in {recording.path} can be replayed: {next(iter(work.skipped))}")
         return Replay(
             path=str(recording.path),
             sha256=recording.file.sha256,
             provenance=recording.head.provenance,
             replayed_on=_described(used.values()),
             calls=operators.total(),
-            operators=dict(operators),
+            operators=dict(sorted(operators.items())),
             outputs=outputs,
             stored_outputs=sum(work.sizes),
             mismatches=tuple(_mismatch(each, recording) for each in sorted(wrong, key=lambda each: each.job.position)),
@@ -104,6 +118,7 @@ def replay(
                 *recording.head.notes,
                 *dict.fromkeys(note for each in used.values() for note in each.operator.notes),
             ),
+            origins=work.tracer.origins(),
         )
 
 
@@ -123,28 +138,38 @@ def _check_arguments(
         catalog.units_of(gpu)
 
 
+def _back_ends(setups: Sequence[Setup], gpu: Gpu | None, device: str | None) -> list[BackEnd | str | None]:
+    pairs = zip(setups, checked_setups(setups), strict=True)
+    return [_back_end(setup, gpu, device) if is_checked else None for setup, is_checked in pairs]
+
+
 def _back_end(setup: Setup, gpu: Gpu | None, device: str | None) -> BackEnd | str:
     """Return what computes a setup's calls, or the reason that nothing can."""
     if device and setup.operator:
         return LiveCall(setup.operator, device)  # a device that was asked for and is missing is an error
     try:
-        if setup.device == "cpu" and gpu is None:
-            return LiveCall(operator_of(setup), "cpu")
-        return emulator_for(setup, gpu)
+        return own_back_end(setup) if gpu is None else emulator_for(setup, gpu)
     except BadValue as error:
         return str(error)
 
 
 def _mismatch(checked: Checked, recording: Recording) -> Mismatch:
     entry, back_end = checked.job.entry, checked.job.back_end
+    setup = recording.setup(entry)
+    described: dict[str, Any] = {"description": "it rounds nothing", "recipe": None, "call": None, "plan": None}
+    if back_end:
+        described = DescribedCall.fields_for(
+            back_end.operator, back_end.recipe if isinstance(back_end, Emulator) else None
+        )
     return Mismatch(
         number=entry.number,
         module=entry.module,
         title=str(entry),
         gap=checked.gap,
         altered=any(stored.sha256 in recording.altered for stored in entry.outputs.values()),
-        remark=checked.job.setup.remark,
-        **DescribedCall.fields_for(back_end.operator, back_end.recipe if isinstance(back_end, Emulator) else None),
+        remark=setup.remark if setup else "",
+        by_hash=checked.by_hash,
+        **described,
     )
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from samebits.base.wording import amount
 from samebits.formats.compare import Gap
+from samebits.recordings.flow.origins import Origins
 from samebits.recordings.models import DescribedCall
 from samebits.recordings.replay.relaunch import Relaunch
 from samebits.recordings.replay.spots import SpotCheck
 
 _SHOWN = 8
+_BY_HASH = "the hashes differ, and the recorded values were not stored; a larger budget stores more"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Mismatch(DescribedCall):
         gap: Where and by how much they differ. The recorded values come first.
         altered: Whether the stored outputs fail their hash, and so were changed after they were recorded.
         remark: Why the recorder found no recipe for it, if it tried and failed.
+        by_hash: Whether only the hash of its outputs was stored. The gap then counts one that differs, which is the
+            fewest that can.
     """
 
     number: int | None
@@ -35,9 +39,13 @@ class Mismatch(DescribedCall):
     gap: Gap
     altered: bool
     remark: str
+    by_hash: bool = False
 
     def __str__(self) -> str:
-        lines = [f"{self.title}: {self.description}", f"recorded against replayed: {self.gap}"]
+        lines = [
+            f"{self.title}: {self.description}",
+            f"recorded against replayed: {_BY_HASH if self.by_hash else self.gap}",
+        ]
         if self.recipe:
             lines.append(f"replayed as {self.recipe} ({self.recipe.evidence})")
         if self.remark:
@@ -64,7 +72,8 @@ class Replay:
         skipped: How many calls were not checked, for each reason.
         spot_check: What may have been missed, if only `samples` outputs were checked.
         launches: The result for each recorded kernel that was run.
-        notes: What the recording leaves out.
+        notes: What the recording leaves out, and which of its kernels do not repeat.
+        origins: Where the calls' operands come from, and which of them nothing accounts for.
     """
 
     path: str
@@ -80,6 +89,7 @@ class Replay:
     spot_check: SpotCheck | None
     launches: tuple[Relaunch, ...]
     notes: tuple[str, ...]
+    origins: Origins
 
     @property
     def same(self) -> bool:
@@ -93,8 +103,10 @@ class Replay:
         calls = amount(self.calls, "call")
         if self.mismatches:
             wrong = sum(each.gap.differing for each in self.mismatches)
-            return f"different: {len(self.mismatches):,} of {calls}, in {wrong:,} of {amount(self.outputs, 'output')}"
-        sampled = f"{self.outputs:,} of " if self.spot_check else ""
+            least = "at least " if any(each.by_hash for each in self.mismatches) else ""
+            outputs = f"{least}{wrong:,} of {amount(self.outputs, 'output')}"
+            return f"different: {len(self.mismatches):,} of {calls}, in {outputs}"
+        sampled = f"{self.outputs:,} of " if self.spot_check or self.outputs < self.stored_outputs else ""
         return f"same: every bit of {sampled}{amount(self.stored_outputs, 'output')}, in {calls}"
 
     def __str__(self) -> str:
@@ -106,6 +118,7 @@ class Replay:
         lines += [f"Replayed on {each}." for each in self.replayed_on]
         if self.spot_check:
             lines.append(str(self.spot_check))
+        lines += self.origins.sentences()
         lines += [f"{count:,} not checked: {reason}." for reason, count in self.skipped.items()]
         return "\n".join([*lines, *(f"Note: {note}." for note in self.notes)])
 
@@ -118,5 +131,6 @@ class Replay:
             **vars(self),
             "mismatches": [each._as_data() | {"gap": vars(each.gap)} for each in self.mismatches],
             "spot_check": self.spot_check and vars(self.spot_check),
+            "origins": vars(self.origins),
             "launches": [dataclasses.asdict(each) | {"same": each.same} for each in self.launches],
         }

@@ -1,1 +1,1 @@
-"""Reduce a difference between two matrix products to a few terms."""
+"""Reduce a difference between two calls to a few terms or values."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,10 +12,12 @@ from samebits.base.errors import BadValue
 from samebits.base.wording import amount
 from samebits.formats.arrays import differing, to_numpy
 from samebits.formats.casting import cast
+from samebits.formats.compare import Gap
 from samebits.formats.format import FP32, TF32, Format, as_format, format_of
 from samebits.formats.tensors import TensorLayout
 from samebits.gemm.products import planned_unit
 from samebits.gemm.shapes import result_shape
+from samebits.ops.base.live import LiveCall
 from samebits.ops.base.pieces import Arrays, Piece
 from samebits.ops.matmul import Matmul
 from samebits.plans.call import Call, natural_output, operation
@@ -22,8 +25,12 @@ from samebits.plans.choosing import Issued
 from samebits.plans.library import assumed_plan
 from samebits.plans.plan import Plan
 from samebits.recordings.diff.pairing import UNLIKE_INPUTS, pair, shared
-from samebits.recordings.format.entries import Setup
+from samebits.recordings.flow.values import BackEnd, Missing, Pieces, own_back_end
+from samebits.recordings.flow.weights import Weights
+from samebits.recordings.format.entries import Entry, Setup
 from samebits.recordings.format.recording import Recording
+from samebits.recordings.models import checked_setups, emulator_for, operator_of
+from samebits.recordings.shrink.operators import CallSide, FoundCall, difference
 from samebits.recordings.shrink.sides import Side, product_of
 from samebits.runtime.settings import Setting
 from samebits.units.catalog import Gpu
@@ -72,43 +79,72 @@ class Choice(NamedTuple):
             sides.append(Side(issued, device=self.device))
         return sides
 
+    def back_ends(self, setup: Setup) -> list[BackEnd]:
+        """As `sides`, for a call that is not a product."""
+        found = [own_back_end(setup)] if self.named < 2 else []
+        found += [emulator_for(setup, gpu) for gpu in self.gpus]
+        return [*found, LiveCall(operator_of(setup), self.device)] if self.device else found
+
 
 def own_side(setup: Setup) -> Side:
     return Side(product_of(setup).issued, device="cpu") if setup.device == "cpu" else Side.emulated(setup)
 
 
-def in_recording(path: PathLike, choice: Choice, number: int | None) -> Found | None:
-    """Look through a recording's products in order, or only at the one with this number."""
+def in_recording(
+    path: PathLike, choice: Choice, number: int | None, weights: Weights | None
+) -> Found | FoundCall | None:
+    """Look through a recording's products in order, and then its other calls. A `number` picks one product."""
     if not 1 <= choice.named <= 2:
         raise BadValue("name one or two sides: a GPU or a plan for each model, or a live device")
     with Recording(path) as recording:
         recording.verify()
+        run = Pieces(recording, weights)
+        is_checked = checked_setups(recording.head.setups)
+        calls = [
+            (x, recording.head.setups[x.setup]) for x in run.entries if x.setup is not None and is_checked[x.setup]
+        ]
         tried, skipped = 0, []
-        for entry, setup in recording.calls():
+        for entry, setup in calls:
             if entry.kind != "product" or number not in (None, entry.number):
                 continue
             try:
-                sides = choice.sides(setup)
-            except BadValue as error:
+                sides, piece = choice.sides(setup), run.piece(entry)
+            except (BadValue, Missing) as error:
                 skipped.append(f"{entry}: {error}")
                 continue
             tried += 1
-            piece = recording.piece(entry)
             if found := _one_output(sides, [piece, piece], str(entry)):
                 return found
-    if not tried:
-        missing = "it holds no product" if number is None else f"it has no call {number}"
-        raise BadValue(f"nothing in {recording.path} can be compared: {skipped[-1] if skipped else missing}")
+
+        others = [call for call in calls if call[0].kind != "product" and number is None and not choice.plans]
+        others_skipped = []
+        for entry, setup in others:
+            try:
+                inputs = run.piece(entry).inputs
+                call_sides = [CallSide(back_end, inputs) for back_end in choice.back_ends(setup)]
+                if gap := difference(call_sides):
+                    return FoundCall(call_sides, _origin(entry, gap))
+            except (BadValue, Missing) as error:
+                others_skipped.append(f"{entry}: {error}")
+    if not tried and len(others_skipped) == len(others):
+        missing = "it holds no call that samebits can compute" if number is None else f"it has no call {number}"
+        raise BadValue(f"nothing in {recording.path} can be compared: {[missing, *others_skipped, *skipped][-1]}")
     if skipped:
         agreed = f"the sides agree on {amount(tried, 'product')} of {recording.path}"
         raise BadValue(f"{agreed}, but {len(skipped):,} cannot be compared, such as {skipped[0]}")
+    if others_skipped:
+        text = (
+            f"{amount(len(others_skipped), 'call')} of other operators cannot be compared, such as {others_skipped[0]}"
+        )
+        warnings.warn(text, stacklevel=3)
     return None
 
 
-def between_recordings(first: PathLike, second: PathLike) -> Found | None:
-    """Look at the product at which two runs first diverge."""
+def between_recordings(first: PathLike, second: PathLike, weights: Weights | None) -> Found | FoundCall | None:
+    """Look at the call at which two runs first diverge."""
     with Recording(first) as one, Recording(second) as two:
-        pairing = pair(one, two)
+        runs = Pieces(one, weights), Pieces(two, weights)
+        pairing = pair(*runs)
         if pairing.same:
             return None
         if not pairing.diverging and pairing.inputs.unknown:
@@ -116,14 +152,28 @@ def between_recordings(first: PathLike, second: PathLike) -> Found | None:
         if not pairing.diverging:
             raise BadValue("the runs differ, but not in the results of any operator; `samebits diff` says more")
         x, y, _ = pairing.diverging
-        why = "it is not a matrix product"
-        if x.kind == "product":
+        setups = [setup for setup in (one.setup(x), two.setup(y)) if setup and setup.operator]
+        try:
+            if len(setups) < 2:
+                raise Missing("it is not a call that samebits has a model of")
+            inputs = runs[0].piece(x).inputs, runs[1].piece(y).inputs
+            if x.kind == "product":
+                sides = list(map(own_side, setups))
+                for pieces in shared(runs[0], x, runs[1], y):
+                    if found := _one_output(sides, pieces, str(x)):
+                        return found
+            elif operator_of(setups[0]).is_like(operator_of(setups[1])):
+                call_sides = [CallSide(own_back_end(setup), own) for setup, own in zip(setups, inputs, strict=True)]
+                if gap := difference(call_sides):
+                    return FoundCall(call_sides, _origin(x, gap))
             why = "their models agree on the operands that it has in both"
-            sides = [own_side(setup) for setup in (one.setup(x), two.setup(y)) if setup]
-            for pieces in shared(one, x, two, y):
-                if found := _one_output(sides, pieces, str(x)):
-                    return found
+        except Missing as reason:
+            why = str(reason)
         raise BadValue(f"the runs first diverge at {x}, but {why}; `samebits diff` says more")
+
+
+def _origin(entry: Entry, gap: Gap) -> str:
+    return f"{entry}, where {gap.differing:,} of {gap.compared:,} differ"
 
 
 def in_matrices(a: Any, b: Any, choice: Choice, dtype: Any, out_dtype: Any) -> Found | None:

@@ -17,8 +17,11 @@ from samebits.formats.arrays import Array, differing
 from samebits.formats.format import FP32, as_format
 from samebits.ops.base.pieces import Arrays
 from samebits.plans.plan import Plan
-from samebits.recordings.shrink import divergent
+from samebits.recordings.flow.weights import Weights, WeightSource
+from samebits.recordings.shrink import divergent, operators
+from samebits.recordings.shrink.call_result import ShrunkCall
 from samebits.recordings.shrink.divergent import Choice, Found
+from samebits.recordings.shrink.operators import FoundCall
 from samebits.recordings.shrink.result import Shrunk
 from samebits.recordings.shrink.sides import Side, dot_of, filled
 from samebits.units import catalog
@@ -39,10 +42,12 @@ def shrink(
     call: int | None = None,
     dtype: Any = None,
     out_dtype: Any = None,
-) -> Shrunk | None:
+    weights: WeightSource = None,
+) -> Shrunk | ShrunkCall | None:
     """Reduce a difference between two sides to one dot product, from which no term or bit can be dropped.
 
-    A side is an emulated GPU with a plan, a live device, or whatever ran a recording.
+    A side is an emulated GPU with a plan, a live device, or whatever ran a recording. If a recording's
+    difference is in another operator than a product, that call is reduced to as few values as still differ.
 
     Args:
         first: The matrix a, or the path of a recording.
@@ -54,9 +59,10 @@ def shrink(
         call: Look only at this matrix product of a recording, counted from 0.
         dtype: The format to round the matrices to, as for `sb.matmul`.
         out_dtype: The format of their product.
+        weights: For a recording that only names its weights, as for `replay`.
 
     Returns:
-        A `Shrunk`, or None if the sides agree on every output.
+        A `Shrunk` for a product, a `ShrunkCall` for another operator, or None if the sides agree on every output.
 
     Example:
         >>> a, b = np.random.default_rng(0).standard_normal((2, 32, 32))
@@ -81,14 +87,20 @@ def shrink(
         raise BadValue("two recordings are the two sides, and part where they first diverge, so nothing else is chosen")
     if not first_is_path and call is not None:
         raise BadValue("only a recording has calls to choose from")
+    if not first_is_path and weights is not None:
+        raise BadValue("only a recording names weights")
 
+    given = None if weights is None else Weights(weights)
     if second_is_path:
-        found = divergent.between_recordings(first, second)
+        found = divergent.between_recordings(first, second, given)
     elif first_is_path:
-        found = divergent.in_recording(first, choice, plain(call))
+        found = divergent.in_recording(first, choice, plain(call), given)
     else:
         found = divergent.in_matrices(first, second, choice, dtype, out_dtype)
     sources = tuple(Path(x).resolve() for x in (first, second) if isinstance(x, str | os.PathLike))
+    if isinstance(found, FoundCall):
+        sides, gap, is_minimal = operators.reduced(found.sides)
+        return ShrunkCall(sides, gap, found.origin, is_minimal, sources)
     return found and _reduced(found, sources)
 
 

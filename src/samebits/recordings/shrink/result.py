@@ -1,41 +1,31 @@
 """The result of `shrink`: in words, as data, as a script and as a recording."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samebits.base.atomic import replacing
-from samebits.base.paths import as_path, check_output, naming
 from samebits.base.schema import to_data
 from samebits.base.wording import amount
 from samebits.compiled import in_default_fp_state
 from samebits.devices.shrinker import terms_of
 from samebits.formats.arrays import Array, words_of
 from samebits.formats.casting import round_to
-from samebits.formats.compare import sha256, shown
+from samebits.formats.compare import shown
 from samebits.formats.format import FP64, TF32
 from samebits.gemm.tracing import sparse_trace
-from samebits.ops.base.pieces import Arrays
+from samebits.ops.base.pieces import Arrays, Piece
 from samebits.plans.scheduling import chains
-from samebits.recordings.format.container import SUFFIX, Writer, check_replaceable
-from samebits.recordings.format.entries import Digest, Entry, Head, Setup
-from samebits.recordings.format.recording import store_all
-from samebits.recordings.record.session import provenance_of
+from samebits.recordings.format.entries import Setup
 from samebits.recordings.shrink import scripts
+from samebits.recordings.shrink.saving import SavedCall, save
 from samebits.recordings.shrink.sides import Side, dot_of
 from samebits.units.unit import Unit
 
 _SHOWN = 16
-
-
-def check_saving(path: Path, inputs: Iterable[str | Path]) -> None:
-    check_output(path, (".py", SUFFIX), inputs)
-    if path.suffix.lower() == SUFFIX:
-        check_replaceable(path)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -134,35 +124,15 @@ class Shrunk:
         Args:
             path: A .py file gets the script. A .safetensors file gets a recording, with a product for each side.
         """
-        check_saving(path := as_path(path, "the file"), self._sources)
-        if path.suffix.lower() == ".py":
-            with replacing(path) as stream:
-                stream.write(self.script().encode())
-            return
-        with Writer(path) as writer:
-            with naming(f"cannot write {path}"):
-                setups = [self._record(writer, number) for number in range(len(self._sides))]
-            writer.finish(to_data(Head(provenance_of(setups), tuple(setups), {})))
+        save(path, self._sources, self.script, map(self._saved, self._sides, self._outputs))
 
-    def _record(self, writer: Writer, number: int) -> Setup:
-        """Write one side's entry, and return its setup."""
-        side, d = self._sides[number], self._outputs[number]
-        entry = Entry(
-            kind="product",
-            name=side.issued.operator,
-            digests=(Digest(sha256(d), d.dtype.name, d.shape),),
-            turn=number,
-            number=number,
-            setup=number,
-            inputs=store_all(writer, self._arrays),
-            outputs=store_all(writer, {"d": d}),
-            selection=tuple((index,) for index in side.place),
-        )
-        writer.add(to_data(entry))
-        if not side.emulator:
-            return Setup(side.operator.call, side.live.name)
-        unit = side.gpu if isinstance(side.gpu, Unit) else None
-        return Setup(side.operator.call, side.emulator.name, emulated=True, unit=unit, recipe=side.plan)
+    def _saved(self, side: Side, d: Array) -> SavedCall:
+        if side.emulator:
+            unit = side.gpu if isinstance(side.gpu, Unit) else None
+            setup = Setup(side.operator.call, side.emulator.name, emulated=True, unit=unit, recipe=side.plan)
+        else:
+            setup = Setup(side.operator.call, side.live.name)
+        return SavedCall(setup, Piece(self._arrays, {"d": d}), tuple((index,) for index in side.place))
 
     def as_data(self) -> dict[str, Any]:
         """Return the case as JSON values. Numbers are exact hexadecimal strings, which `float.fromhex` reads."""

@@ -1,17 +1,22 @@
 """Write a shrunk case as a Python program. Text from a file or a user enters only as a comment or through `repr`."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from samebits.base.errors import BadValue
 from samebits.base.wording import printable
 from samebits.formats.arrays import Array, words_of
 from samebits.formats.tensors import TensorLayout
+from samebits.ops.base.operator import Target
 from samebits.ops.base.pieces import Arrays
 from samebits.ops.matmul import AXES
 from samebits.ops.matmul.calls import OPERANDS, without_overlaps
+from samebits.recordings.kernels import PREFIX, OwnKernel
 from samebits.recordings.models import Emulator
+from samebits.recordings.shrink.operators import CallSide
 from samebits.recordings.shrink.sides import Side
 from samebits.runtime.settings import assignments, settings_now
 from samebits.units.storage import as_toml
@@ -38,6 +43,24 @@ def tensor(x, place, shape, strides, offset, extent, device):
     whole = memory.as_strided(shape, strides, (offset - memory.data_ptr()) % 256 // x.itemsize)
     whole[place] = words if slice(None) in place else words[0]
     return whole.view(getattr(torch, x.dtype.name))
+
+'''
+_CALL = '''
+def called(operator, arrays, layouts, scalars, device="cpu", gpu=None):
+    """Make a call on tensors that lie in memory as the recorded ones did, and return the CRC-32 of its results."""
+    keywords = {each.name: None for each in operator._schema.arguments if not each.has_default_value()}
+    for name, (dtype, shape, strides, offset, extent) in layouts.items():
+        dtype = getattr(torch, dtype)
+        memory = torch.zeros(extent * dtype.itemsize + 256, dtype=torch.uint8, device=device)
+        first = offset if gpu else (offset - memory.data_ptr()) % 256
+        keywords[name] = x = memory.view(dtype).as_strided(shape, strides, first // dtype.itemsize)
+        if name in arrays:
+            own = tuple(slice(None if stride else 1) for stride in strides)
+            x[own] = torch.from_numpy(arrays[name].view(f"i{dtype.itemsize}")).view(dtype)[own]
+    with sb.torch.reproduce(gpu, strict=True) if gpu else contextlib.nullcontext():
+        results = operator(**keywords | scalars)
+    results = results[:RESULTS] if isinstance(results, tuple) else [results]
+    return zlib.crc32(b"".join(x.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes() for x in results))
 
 '''
 _END = """
@@ -93,6 +116,53 @@ def script(sides: Sequence[Side], inputs: Arrays, results: Sequence[Any], summar
     if trace:
         lines += _comments(trace)
     return "\n".join(lines).rstrip() + "\n"
+
+
+def call_script(sides: Sequence[CallSide], summary: str) -> str:
+    """As `script`, for any other operator."""
+    outputs = [side.piece().outputs for side in sides]
+    lines = ['"""One call on which two sides differ. Run it with python or with pytest."""', ""]
+    lines += [*_comments(summary), "", "import contextlib", "import zlib", ""]
+    lines += ["import ml_dtypes", "import numpy as np", "import torch", "", "import samebits as sb", ""]
+    if any(isinstance(side.back_end.operator, OwnKernel) for side in sides):
+        lines += ["import samebits.kernels  # which registers torch.ops.samebits", ""]
+    lines += [f"RESULTS = {len(outputs[0])}", _START, _CALL]
+    for name, side in zip(("first", "second"), sides, strict=True):
+        lines += [f"def {name}():", *(f"    {line}" for line in _any_call(side)), "", ""]
+    checksums = (zlib.crc32(b"".join(x.tobytes() for x in each.values())) for each in outputs)
+    return "\n".join([*lines[:-2], "", _END.format(*map(hex, checksums))]).rstrip() + "\n"
+
+
+def _any_call(side: CallSide) -> Iterator[str]:
+    """Yield the body of a function that calls one of PyTorch's operators, or one of our kernels."""
+    by, operator = side.back_end, side.back_end.operator
+    call, is_ours = operator.call, isinstance(operator, OwnKernel)
+    scalars = {name: _scalar(value) for name, value in call.scalars.items()}
+    if not isinstance(by, Emulator):
+        where = f", device={by.device!r}"
+    elif by.recipe != operator.choose(Target(by.gpu)):
+        raise BadValue(f"a script would follow the usual recipe, and not {by.recipe}; save a .safetensors file instead")
+    elif is_ours:
+        where, scalars["gpu"] = "", repr(by.gpu)
+    else:
+        where = f", gpu={by.gpu!r}"
+    layouts = {
+        name: (x.dtype, x.shape, x.strides, x.offset, x.extent) for name, x in (call.tensors | call.outs).items()
+    }
+    packet = f"getattr(torch.ops.{'samebits' if is_ours else 'aten'}, {call.name.removeprefix(PREFIX)!r})"
+    yield f"operator = getattr({packet}, {call.overload!r})"
+    yield from ("arrays = {", *(f"    {name!r}: {_array(x)}," for name, x in side.inputs.items()), "}")
+    yield f"layouts = {layouts!r}"
+    yield f"scalars = {{{', '.join(f'{name!r}: {source}' for name, source in scalars.items())}}}"
+    yield f"return called(operator, arrays, layouts, scalars{where})"
+
+
+def _scalar(x: Any) -> str:
+    if isinstance(x, list):
+        return f"[{', '.join(map(_scalar, x))}]"
+    if isinstance(x, str) and x.startswith("torch."):
+        return f"getattr(torch, {x.removeprefix('torch.')!r})"
+    return _value(x)
 
 
 def _emulated(side: Side, emulator: Emulator, inputs: Arrays) -> Iterator[str]:

@@ -10,9 +10,8 @@ from samebits.base.schema import to_data
 from samebits.capture.identify import Undetermined
 from samebits.capture.layers import layer_ranges
 from samebits.capture.live import CallRefused, Live
-from samebits.formats.format import FP32, format_of
+from samebits.formats.format import FP32
 from samebits.ops.base.captured import Capture, Finding
-from samebits.ops.base.elementwise import Elementwise
 from samebits.ops.base.live import LiveCall
 from samebits.ops.base.operator import Operator, Target
 from samebits.ops.matmul import Matmul
@@ -55,8 +54,7 @@ def with_findings(capture: Capture, live: Live, operators: Iterable[Operator[Any
 
 
 def _needs_a_trial(operator: Operator[Any], target: Target) -> bool:
-    """A trial fills integer tensors with zeros, which shows little of an operator that takes indices."""
-    if not isinstance(operator, Elementwise) and not all(format_of(x.dtype) for x in operator.call.tensors.values()):
+    if not operator.suits_trials:
         return False
     try:
         chosen = operator.choose(target)

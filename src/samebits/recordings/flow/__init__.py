@@ -1,0 +1,1 @@
+"""Follow the arrays of a recording from the entry that makes each to those that read it."""

@@ -1,0 +1,45 @@
+"""Pick out an operator's results, and describe them by their hashes."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from samebits.formats.compare import sha256
+from samebits.formats.format import type_name
+from samebits.recordings.format.container import Writer
+from samebits.recordings.format.entries import Digest, Stored
+from samebits.recordings.format.recording import store
+from samebits.recordings.record.watching import Watched, is_plain
+
+# A result gets a checksum for each row if it has few rows, or if its rows are long enough to be worth it.
+_FEW_ROWS, _MOST_ROWS, _SHORTEST_ROW_BYTES = 256, 1 << 20, 32
+_ROWS_IN_THE_INDEX = 4096
+
+
+def results_of(watched: Watched, result: Any) -> Iterator[Any]:
+    """Yield the tensors that an operator returned or changed.
+
+    Attention and cuDNN also return seeds and scratch memory. Those need not be the same twice, so they are left out.
+    """
+    leaves, name = tree_leaves(result), watched.name
+    if "backward" not in name and any(word in name for word in ("attention", "cudnn", "miopen", "rnn")):
+        leaves = leaves[:1]
+    return filter(is_plain, {id(x): x for x in (*leaves, *tree_leaves(watched.changed))}.values())
+
+
+def digest_of(x: Any, writer: Writer, named: Stored | None = None, by_row: bool = True) -> Digest:
+    """Describe a tensor. If it has been `named`, it need not be hashed again."""
+    flat = x.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
+    data = np.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+    about = named.sha256 if named and not named.transposed else sha256(data), type_name(x.dtype), tuple(x.shape)
+    rows = x.numel() // max(x.shape[-1], 1) if x.ndim else 0
+    if not (by_row and 0 < rows <= _MOST_ROWS and (rows <= _FEW_ROWS or data.size >= rows * _SHORTEST_ROW_BYTES)):
+        return Digest(*about)
+    checksums = np.fromiter((zlib.crc32(row.data) for row in data.reshape(rows, -1)), "<u4", rows)
+    if rows <= _ROWS_IN_THE_INDEX:
+        return Digest(*about, few_rows=checksums.tobytes().hex())
+    return Digest(*about, rows=store(writer, checksums))
