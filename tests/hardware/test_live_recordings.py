@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import samebits as sb
+from samebits import ops
+from samebits.ops.matmul import Matmul
 from samebits.recordings.format.recording import Recording
 from tests.helpers import assert_same_bits
 from tests.recordings.test_launches import INDEX, SOURCE, TABLE
@@ -30,6 +32,10 @@ def setups(path):
         return recording.head.setups
 
 
+def products_in(replayed):
+    return sum(count for name, count in replayed.operators.items() if ops.find(name) is Matmul)
+
+
 def test_gpt2_replays_on_the_cpu_and_its_batches_part(tmp_path):
     def start(*command):
         return subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE)
@@ -39,10 +45,11 @@ def test_gpt2_replays_on_the_cpu_and_its_batches_part(tmp_path):
     plain, *recorded = [each.communicate()[0] for each in (start(GPT2), *runs)]
     assert (plain, [each.returncode for each in runs]) == (recorded[0], [0, 0])
     for path in paths:
-        assert all(each.kernels and each.recipe.evidence == "recorded" for each in setups(path))
+        on_gpu = [each for each in setups(path) if each.device.startswith("NVIDIA")]
+        assert all(each.kernels and each.recipe.evidence == "recorded" for each in on_gpu)
         for found in (sb.replay(path), sb.replay(path, device="cuda")):
             print(found)
-            assert (found.same, found.calls) == (True, 73)
+            assert (found.same, products_in(found), found.skipped) == (True, 73, {})
     print(found := sb.diff(*paths))
     assert (found.weights.same, found.inputs.same) == (True, True)
     assert found.divergence.cause == "the operands are the same, and the plans differ"
@@ -99,7 +106,7 @@ def test_unusual_calls_replay(torch, tmp_path, monkeypatch):
         monkeypatch.undo()
     for found in (sb.replay(path, device="cuda"), sb.replay(path)):
         print(found)
-        assert (found.same, found.calls) == (True, 9)
+        assert (found.same, products_in(found)) == (True, 9)
 
 
 def test_a_model_against_the_device(tmp_path):

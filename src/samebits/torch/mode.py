@@ -125,7 +125,8 @@ class Mode(TorchDispatchMode):
         if is_ours:
             return self._take(name, func, args, kwargs)
 
-        result = func(*args, **kwargs)
+        with recorder_sees() if is_aten and calls_our_operators(func) else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if ops.hides_an_operator(name):
             self.skip(name, "its kernels are not modelled" if is_aten else "it is not PyTorch's own")
         elif moving.computes(func, args, kwargs, result):

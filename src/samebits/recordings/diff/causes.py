@@ -91,6 +91,7 @@ def of_rounding(setups: Sequence[Setup], runs: Sequence[Run], is_unsteady: bool)
     parts = _those_that_hold(
         {
             "matrix units": units[0] != units[1] and first.gpu != second.gpu,
+            "GPUs": first.gpu != second.gpu and not first.unit and first.recipe == second.recipe,
             f"{ours.recipe_noun}s": first.recipe != second.recipe,
         }
     )

@@ -102,7 +102,7 @@ def pair(one: Pieces, two: Pieces) -> Pairing:
 
 def _is_newer(x: Entry) -> bool:
     """Whether a recording of version 1 would not have had this entry."""
-    return bool(x.inside) or x.name in ("_to_copy", "copy_")
+    return bool(x.inside) or "copy" in x.name
 
 
 def shapes_of(x: Entry) -> list[Shape]:

@@ -70,7 +70,7 @@ class Observer:
 
     def __call__(self, watched: Watched, run: Callable[[], Any]) -> Any:
         session, name = self._session, watched.name
-        if not session.is_open:
+        if not session.is_open or name == self._enclosing.name:  # a dispatch mode may make the same call again
             return run()
         if where := _where_nothing_can_be_read():
             session.unrecorded[f"an operator {where}"] += ops.hides_an_operator(name)
@@ -82,7 +82,7 @@ class Observer:
         if mode:
             mode.last = None
         outer = self._enclosing.name
-        self._enclosing.name = outer or name
+        self._enclosing.name = name
         try:
             result = run()
         finally:

@@ -110,6 +110,8 @@ def _register() -> SpareKey:
 
 
 def _is_watched(name: str, full_name: str) -> bool:
+    if name.removesuffix("_") in ("index_copy", "_foreach_copy"):
+        return not has_kernel(full_name, "CompositeImplicitAutograd")
     if name in WHOLE_ON_CUDA or (name in COPIES and "." not in full_name):
         return True
     return not (_UNWATCHED.search(name) or has_kernel(full_name, "CompositeImplicitAutograd"))
