@@ -24,3 +24,11 @@ def test_the_batches_part_where_the_plans_do():
     assert (found.weights.same, found.inputs.same, found.divergence.module) == (True, True, "blocks.0.mlp.2")
     assert [str(run.plan) for run in found.divergence.runs] == ["slices of 1536", "one chain"]
     assert "splitK" in found.divergence.runs[0].kernels[0]
+
+
+def test_a_generation_follows_from_its_weights(torch):
+    """test_live_flow.py makes this file. It stores no result of any call, so each is computed from the last."""
+    found = sb.replay(RUNS[0].with_name("h100-generation.safetensors"))
+    assert (found.same, found.skipped, found.origins.changed, found.origins.unchecked) == (True, {}, (), {})
+    assert {"mm", "_scaled_dot_product_cudnn_attention", "silu", "cos", "topk", "multinomial"} <= set(found.operators)
+    assert (found.outputs, found.calls > 200) == (found.stored_outputs, True)

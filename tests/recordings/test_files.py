@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import lzma
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import samebits as sb
+from samebits.recordings.format import container
 from samebits.recordings.format.recording import Recording
 from tests.helpers import seeded
 from tests.recordings.runs import entries, flipped, products, rewritten
@@ -122,10 +124,23 @@ ODD = [
 ]
 
 
+def with_a_flow(path):
+    """Record views, exact calls, a draw and a kernel of ours, with none of their results stored."""
+    torch = pytest.importorskip("torch")
+    x = torch.ones(4, 16)
+    with sb.torch.reproduce("h100"), sb.record(path, budget=0):
+        torch.manual_seed(0)
+        y = torch.cat([x.sin()[1:].T, torch.rand(16, 1)], 1)
+        y[:, 0] = y.argmax(1)
+        sb.kernels.gemm(y.half().T, y[torch.arange(16)].half(), gpu="h100")
+    return path
+
+
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("sample", [SAMPLE, VERSION_2], ids=["version 1", "version 2"])
+@pytest.mark.parametrize("sample", [SAMPLE, VERSION_2, None], ids=["version 1", "version 2", "a flow"])
 def test_an_index_with_right_hashes_and_any_values_gives_an_answer_or_an_error(tmp_path, seed, sample):
     rng, refused = seeded("index", seed), 0
+    sample = sample or with_a_flow(tmp_path / "flow.safetensors")
 
     def change(lines, _):
         places = list(leaves(lines))
@@ -143,6 +158,23 @@ def test_an_index_with_right_hashes_and_any_values_gives_an_answer_or_an_error(t
         except sb.SamebitsError:
             refused += 1
     assert 30 < refused < 80
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        (b"not an xz stream", "index is damaged"),
+        (lzma.compress(bytes(99))[:-20], "ended before"),
+        (lzma.compress(bytes(5000)), "longer"),
+    ],
+)
+def test_a_compressed_index_that_is_senseless_or_too_long_is_refused(tmp_path, monkeypatch, index, words):
+    monkeypatch.setattr(container, "MAX_INDEX_BYTES", 4096)
+    monkeypatch.setattr(container.Writer, "_index", lambda *_: index)
+    with container.Writer(path := tmp_path / "x.safetensors") as writer:
+        writer.finish({})
+    with pytest.raises(sb.SamebitsError, match=words):
+        sb.replay(path)
 
 
 def test_a_file_that_shrinks_while_it_is_read(tmp_path):

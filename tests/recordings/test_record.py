@@ -335,3 +335,15 @@ def test_the_command_says_why_nothing_was_recorded(run, program, words):
     run(f"record -o run.safetensors {program}", 2)
     assert words in run.err
     assert not Path("run.safetensors").exists()
+
+
+def test_operators_can_be_computed_while_python_exits(torch):
+    """That is when the command confirms a GPU's recipes."""
+    program = """
+import atexit, torch, samebits as sb
+def late():
+    with sb.torch.reproduce("h100"):
+        print(torch.zeros(1 << 22).cos().sum().item())
+torch.set_num_threads(2), late(), atexit.register(late)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["4194304.0"] * 2

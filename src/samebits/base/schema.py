@@ -51,13 +51,17 @@ def to_data(x: Any, keep: Keep = unless_default) -> Any:
 
 def fields_to_data(record: Any, keep: Keep) -> dict[str, Any]:
     """Convert a record field by field. If its class has a constant `kind`, that comes first."""
-    fields = dataclasses.fields(record)
-    has_constant_kind = hasattr(record, "kind") and all(field.name != "kind" for field in fields)
-    data = {"kind": record.kind} if has_constant_kind else {}
-    for field in fields:
+    fields = _fields(record.__class__)
+    data = {"kind": record.kind} if hasattr(record, "kind") and "kind" not in fields else {}
+    for field in fields.values():
         if keep(field, value := getattr(record, field.name)):
             data[field.name] = to_data(value, keep)
     return data
+
+
+@functools.cache
+def _fields(record: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(record)}
 
 
 def from_data(expected: Any, data: Any, name: str, lenient: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """Share a range of elements or rows among threads. Each is computed alone, so the split cannot change a bit."""
 
 import contextvars
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,6 +29,10 @@ def in_tasks(run: Callable[[int, int], None], items: int, work_each: int) -> Non
     step += -step % (_ALIGNMENT if step > _ALIGNMENT else 16)
     firsts = range(0, items, step)
     ends = [*firsts[1:], items]
+    if count.get() == 1 or not threading.main_thread().is_alive():  # pools take no work once Python has begun to exit
+        for first, end in zip(firsts, ends, strict=True):
+            run(first, end)
+        return
     pool = ThreadPoolExecutor(min(count.get(), len(firsts)), "samebits")
     try:
         list(pool.map(run, firsts, ends))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -116,7 +117,8 @@ def _as_tensor(x: Array, operator: Operator[Any], name: str, device: Any) -> Any
 
 def _copy(source: Array, target: Array) -> None:
     """Copy a large array on all threads. Most of its time goes to the first touch of each page."""
-    if target.nbytes < _LARGE_COPY or not (source.flags.c_contiguous and target.flags.c_contiguous):
+    is_plain = source.flags.c_contiguous and target.flags.c_contiguous
+    if target.nbytes < _LARGE_COPY or not (is_plain and threading.main_thread().is_alive()):
         target[...] = source
         return
     flat_source, flat_target = np.broadcast_to(source, target.shape).reshape(-1), target.reshape(-1)
