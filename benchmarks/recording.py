@@ -1,6 +1,6 @@
-"""The size of a recording of SmolLM2's generation, and the time to make and replay it: `python -m benchmarks.recording`.
+"""The size of a recording of SmolLM2's generation, and the time to make and replay it.
 
-Name the contexts to run in, of `reproduce`, `emulate`, `cpu` and `cuda`. The default is the first.
+`python -m benchmarks.recording` takes the contexts to run in: `reproduce` by default, `emulate`, `cpu` or `cuda`.
 """
 
 import contextlib
@@ -34,9 +34,8 @@ def measure(model, context, path):
         tokens, recording = timed(generate, model, context, sb.record(path, weights=weights))
         found, replaying = timed(sb.replay, path, weights=None if weights else model)
         assert torch.equal(tokens, expected)
-        print(
-            f"weights={weights}: {path.stat().st_size / 1e6:.1f} MB, made in {recording:.0f} s and replayed in {replaying:.0f} s"
-        )
+        times = f"made in {recording:.0f} s and replayed in {replaying:.0f} s"
+        print(f"weights={weights}: {path.stat().st_size / 1e6:.1f} MB, {times}")
         print(found, flush=True)
 
 

@@ -2,7 +2,8 @@
 
 `python -m benchmarks.verify` compares it with a reproduced prefill, for SmolLM2-135M. On an H100 whose host has 80 GB,
 `python -m benchmarks.verify FOLDER` writes a checkpoint of Llama 3 8B's shape there. It then compares the command,
-start-up included, with one float32 pass of plain PyTorch.
+start-up included, with one float32 pass of plain PyTorch. With `long` after the folder, it counts how many long
+transcripts under cuDNN are verified, for Llama 3.2 1B's shape.
 """
 
 import os
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -20,6 +22,7 @@ import samebits as sb
 
 SMALL, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 5
 LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+MEDIUM = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
@@ -82,5 +85,32 @@ def large(folder):
         print(f"verify by {engine}: {taken:.1f} s, {taken / plain:.2f}x; peak memory {peak / 1e9:.2f} GB", flush=True)
 
 
+def long(folder, count=12):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**MEDIUM, **HEADS), dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder)
+    paths = [folder / f"{number}.json" for number in range(count)]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for path in paths:
+            prompt = torch.randint(1000, 100_000, (1, 260), device="cuda")
+            sb.transcribe(model, prompt, min_new_tokens=100, max_new_tokens=100)[0].save(path)
+
+    def verdict(path):
+        words = [sys.executable, "-m", "samebits", "verify", path, "--model", folder, "--engine", "cuda"]
+        start = time.perf_counter()
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
+        print(f"260 + 100 tokens in {time.perf_counter() - start:.0f} s: {done.stdout or done.stderr}", flush=True)
+        return done.returncode
+
+    with ThreadPoolExecutor(count) as pool:
+        print(f"{list(pool.map(verdict, paths)).count(0)} of {count} are verified")
+
+
 if __name__ == "__main__":
-    large(Path(sys.argv[1])) if sys.argv[1:] else small()
+    if not sys.argv[1:]:
+        small()
+    elif sys.argv[2:] == ["long"]:
+        long(Path(sys.argv[1]))
+    else:
+        large(Path(sys.argv[1]))
