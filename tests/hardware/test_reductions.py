@@ -49,4 +49,4 @@ def test_a_live_recording_gets_its_recipes(torch, tmp_path):
     keep(path)
     assert all(each.kernels and each.recipe.evidence == "recorded" for each in setups(path))
     for found in (sb.replay(path), sb.replay(path, device="cuda")):
-        assert (found.same, found.operators) == (True, {"mean": 1, "sum": 3, "mm": 1})
+        assert (found.same, found.operators) == (True, {"mean": 1, "sum": 3, "mm": 1, "exp": 1})

@@ -104,6 +104,7 @@ def test_results_do_not_depend_on_how_the_work_is_split(made, monkeypatch, sampl
 def test_memory_does_not_grow_with_the_trace(tmp_path, torch, monkeypatch):
     monkeypatch.setattr(parallel, "_MOST_BYTES", 1 << 20)
     monkeypatch.setattr("samebits.recordings.format.container._CHUNK", 1 << 20)
+    monkeypatch.setattr("samebits.recordings.format.container._WINDOW", 1 << 16)
     emulated(tmp_path / "first.safetensors")
     sb.replay(tmp_path / "first.safetensors")
     sb.plan_for("mm", 1, 512, 512, "fp16", gpu="h100")  # which loads a sheet of the grid, once

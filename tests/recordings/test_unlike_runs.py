@@ -40,7 +40,7 @@ def test_results_of_other_shapes_from_the_same_input_diverge(recorded):
     assert sb.diff(*runs).divergence.cause == "the operands are the same, and kernel_size or stride differs"
     runs = (recorded(lambda w=width: nn.Sequential(nn.ReLU(), nn.MaxPool1d(w))(x)) for width in (2, 4))
     found = sb.diff(*runs).divergence
-    assert (found.module, found.cause) == ("1", "its results have the shapes (4, 1, 32) against (4, 1, 16)")
+    assert (found.module, found.cause) == ("1", "its results have the shapes (4, 32) against (4, 16)")
 
 
 def test_a_narrower_product_is_not_the_same(recorded):

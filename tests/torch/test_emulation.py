@@ -399,3 +399,11 @@ def test_a_batch_in_which_only_the_addend_differs(tmp_path):
         assert_bits_equal(found, torch.baddbmm(c, a.repeat(3, 1, 1), b.repeat(3, 1, 1)))
         assert_bits_equal(torch.bmm(a.expand(3, -1, -1), b.expand(3, -1, -1))[2], a @ b)
     assert (sb.replay(path).same, sb.replay(path, samples=20).same) == (True, True)
+
+
+def test_a_row_joins_the_first_slice_where_a_vector_does(torch):
+    """CUTLASS's float32 kernel adds its slices into the result one after another, as an H100 showed at 384x777x4096."""
+    plan = sb.Plan((sb.Split(64),), instruction="fma", bias="first", kernel="cutlass")
+    x, w, c = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) for shape in ((8, 256), (9, 256), (9,)))
+    with sb.torch.emulate("h100", {sb.Call("linear", 8, 9, 256, "fp32", bias=True): plan}):
+        assert torch.equal(torch.addmm(c[None], x, w.T), torch.addmm(c, x, w.T))

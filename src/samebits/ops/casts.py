@@ -14,6 +14,7 @@ from samebits.scalar.formulas import evaluate, prepare
 
 class Cast(FixedOperator):
     names = ("_to_copy", "copy")
+    takes_padding = True
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

@@ -148,6 +148,7 @@ def _gated(x: Real, gate: Real) -> Real:
 
 class Glu(FixedOperator):
     names = ("glu",)
+    axis: int
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

@@ -52,6 +52,7 @@ class LayerNorm(Operator[LayerNormRecipe]):
     names = ("native_layer_norm", "_fused_rms_norm")
     recipe_type = LayerNormRecipe
     is_stored = False
+    takes_padding = True
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

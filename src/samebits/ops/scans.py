@@ -44,6 +44,7 @@ _ON_INTEGERS: dict[str, Callable[..., Array]] = {"cumsum": np.cumsum, "cumprod":
 
 class Scan(FixedOperator):
     names = tuple(_STEPS)
+    axis: int
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
@@ -57,7 +58,7 @@ class Scan(FixedOperator):
         if math.prod(x.shape) <= (0 if truncates else 1):
             raise SameEverywhere("it has at most one value")
         self.results = {"out": TensorLayout.dense(self.dtype, x.shape)}
-        if math.prod(x.shape) == x.shape[self.axis] > 3 * _CUB_THREADS * (_CUB_BYTES // 4):  # past three tiles
+        if x.shape and math.prod(x.shape) == x.shape[self.axis] > 3 * _CUB_THREADS * (_CUB_BYTES // 4):  # past three tiles
             self.repeats = False
 
     def form(self, target: Target) -> str:

@@ -26,6 +26,7 @@ class ScatterAdd(FixedOperator):
     names = ("index_add", "scatter_add")
     is_stored = True
     repeats = False
+    axis: int
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

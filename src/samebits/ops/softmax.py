@@ -49,6 +49,8 @@ class Softmax(Operator[SoftmaxRecipe]):
     names = ("_softmax", "_log_softmax")
     recipe_type = SoftmaxRecipe
     is_stored = False
+    takes_padding = True
+    axis: int
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

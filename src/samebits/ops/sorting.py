@@ -14,6 +14,7 @@ _NETWORK = 32  # a sort of this many values or fewer need not be stable, and goe
 
 class Sort(FixedOperator):
     names = ("sort", "topk")
+    axis: int
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)

@@ -153,7 +153,7 @@ def _tf32_conversion(unit: Unit) -> Rounding:
 def adapted(plan: Plan, *, usual: bool, scaled: bool) -> Plan:
     """Adapt the plan of a @ b to scales, or to a call that is not `usual`: one with alpha, beta or a matrix bias."""
     if not usual:
-        serial = any(split.running != FP32 for split in plan.splits)
+        serial = plan.bias == "first" or any(split.running != FP32 for split in plan.splits)
         plan = dataclasses.replace(plan, bias="first" if serial else "sum", evidence="assumed")
     return dataclasses.replace(plan, bias="sum") if scaled and plan.bias not in ("sum", "rounded") else plan
 

@@ -36,7 +36,12 @@ def settings_now(kind: str) -> dict[str, Setting]:
     found = {name: value for name in _FLAGS.get(kind, ()) if (value := getattr(*_owner(name), None)) is not None}
     if kind == "cuda":
         return found | {"blas": torch.backends.cuda.preferred_blas_library().name.lower()}
-    return found | {"threads": torch.get_num_threads()}
+    found["threads"] = torch.get_num_threads()
+    return found | {"flush_denormal": True} if _flushes_subnormals() else found
+
+
+def _flushes_subnormals() -> bool:
+    return sys.float_info.min / 2 == 0
 
 
 def cuda_settings_key() -> tuple[object, ...]:
@@ -85,9 +90,12 @@ def applied(settings: Mapping[str, Setting], kind: str) -> Iterator[None]:
     with _LOCK, contextlib.ExitStack() as undo:
         now = assignments(settings_now(kind))
         for name, value in assignments(settings).items():
-            if name in now and now[name] != value:
+            if name in now and now[name] != value and name != "flush_denormal":
                 undo.callback(put, name, now[name])
                 put(name, value)
+        if kind == "cpu" and bool(settings.get("flush_denormal")) != (flushes := _flushes_subnormals()):
+            undo.callback(torch.set_flush_denormal, flushes)
+            torch.set_flush_denormal(not flushes)
         undo.enter_context(torch.autocast(kind, enabled=False))
         undo.enter_context(default_dtype(str(settings.get("default_dtype", "float32"))))
         yield

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ class Mode(TorchDispatchMode):
         operators: The operators that it takes from PyTorch.
         takes_all: Whether those are all of them, as under `reproduce`.
         strict: Whether any other operator that rounds is an error.
-        last: The latest call that it computed, which the recorder reads.
+        recent: The latest calls that it took, which the recorder reads. None stands for one that it left to PyTorch.
     """
 
     supports_higher_order_operators = True
@@ -61,7 +62,7 @@ class Mode(TorchDispatchMode):
         self.report = Emulation(target.gpu.name if isinstance(target.gpu, Unit) else str(target.gpu))
         self.report.uncertain = target.doubts
         self.takes_all = set(operators) == set(ops.table().values())
-        self.last: KnownCall | None = None
+        self.recent = deque[KnownCall | None](maxlen=64)
         self.generators = Generators(self.doubt)
         self._computer = Computer(target, self.report, self.generators)
         self._shortcuts = Shortcuts()
@@ -81,6 +82,11 @@ class Mode(TorchDispatchMode):
         """False in a forked process, which could not report back, and in a tracer, whose tensors hold no numbers."""
         return os.getpid() == self._process and not any(map(torch._C._get_dispatch_mode, _TRACERS))
 
+    @property
+    def last(self) -> KnownCall | None:
+        """The latest call that it computed."""
+        return next(filter(None, reversed(self.recent.copy())), None)
+
     def takes(self, name: str) -> bool:
         return ops.find(name) in self.operators
 
@@ -95,7 +101,7 @@ class Mode(TorchDispatchMode):
                 return func(*args, **kwargs)
             shortcut = self._shortcuts.find(func, args, kwargs)
             if shortcut and self.is_active and not self.is_on_host(args):
-                self.last = shortcut.known or self.last
+                self.recent.append(shortcut.known)
                 return shortcut.run(args) if shortcut.known else func(*args, **kwargs)
         if not self.is_active or func.namespace == "samebits":  # sb.kernels names its GPU in each call
             return func(*args, **kwargs)
@@ -113,6 +119,7 @@ class Mode(TorchDispatchMode):
                 return self._decomposed(func, args, kwargs)
         elif self.takes_all and not func.is_view and self.is_on_host(args):
             self.note(BUILT_ON_HOST)
+            self.recent.append(None)
             return func(*args, **kwargs)
         elif is_aten and self.takes_all and (_is_built_of_others(name, args) or draws.calls_a_fill(func)):
             with self, recorder_sees():
@@ -184,11 +191,12 @@ class Mode(TorchDispatchMode):
             except REFUSALS as refusal:
                 known = refusal
             else:
-                self.last = known
+                self.recent.append(known)
                 if self._report_on(name, known, arguments, result) and known.count > 1:  # it is likely to come again
                     self._shortcuts.add(func, args, kwargs, known, self._computer.prepare(known, arguments), result)
                 return result
         result = func(*args, **kwargs)  # which raises PyTorch's own error for bad arguments
+        self.recent.append(None)
         if not isinstance(known, SameEverywhere):
             self.skip(name, known)
         return result

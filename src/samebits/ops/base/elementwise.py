@@ -22,6 +22,7 @@ class Elementwise(FixedOperator):
     """
 
     suits_trials = True
+    takes_padding = True
 
     def promote(self, *names: str, makes_floats: bool = False) -> Format:
         """Return the common format of these arguments, which are tensors or numbers, and note the result's layout.

@@ -151,6 +151,8 @@ class Operator(abc.ABC, Generic[R]):
         takes_tensors: Whether `compute` also takes tensors, on any device, and then returns tensors.
         draws: Whether it draws random numbers. Its inputs then include `generator`, a seed and an offset.
         replays_unconfirmed: Whether `replay` checks a call for which the recorder found no recipe on the device.
+        takes_padding: Whether its outputs mean the same when masked or unused values lengthen an axis.
+        axis: The axis that it works along, if there is one.
         repeats: Whether the GPU gives the same bits each time, whatever the values.
         unread: The tensors that it only writes to, or takes a shape from.
         grid: How parts of this call can be computed alone, if they can.
@@ -169,6 +171,8 @@ class Operator(abc.ABC, Generic[R]):
     takes_tensors: ClassVar[bool] = False
     draws: ClassVar[bool] = False
     replays_unconfirmed: ClassVar[bool] = False
+    takes_padding: ClassVar[bool] = False
+    axis: int | None = None
     repeats: bool = True
     unread: tuple[str, ...] = ()
     grid: Grid | None = None
@@ -313,7 +317,7 @@ class Operator(abc.ABC, Generic[R]):
     def shared(self, ours: Piece, other: Self, theirs: Piece) -> Iterator[tuple[Piece, Piece]]:
         """Yield the outputs of two calls that come from the same inputs, as pairs of pieces of one shape."""
         if self.parameters == other.parameters and ours.inputs.keys() == theirs.inputs.keys():
-            yield from lined_up(ours, theirs)
+            yield from lined_up(ours, theirs, batched=self.axis != 0, padded=self.takes_padding)
 
     def explain(self, piece: Piece, gpu: Gpu | None) -> Explanation | None:
         """Search for what gave a piece's outputs, if this operator has such a search."""

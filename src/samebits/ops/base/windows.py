@@ -20,23 +20,26 @@ class _Growth(NamedTuple):
     large: int
 
 
-def lined_up(ours: Piece, theirs: Piece) -> Iterator[tuple[Piece, Piece]]:
+def lined_up(ours: Piece, theirs: Piece, batched: bool = True, padded: bool = True) -> Iterator[tuple[Piece, Piece]]:
     """If one call's inputs are a window of the other's, yield both calls' outputs in that window.
 
-    The window lies anywhere along the first axis, and at either end of the others.
+    The window lies anywhere along the first axis if that may be `batched`, and at either end of the others if they may
+    be `padded`.
     """
     if _size(ours) > _size(theirs):
-        yield from ((one, two) for two, one in lined_up(theirs, ours))
+        yield from ((one, two) for two, one in lined_up(theirs, ours, batched, padded))
         return
     of_inputs, of_outputs = _growths(ours.inputs, theirs.inputs), _growths(ours.outputs, theirs.outputs)
     if of_inputs is None or of_outputs is None or not of_outputs <= of_inputs:
         return
     batches = {each for each in of_inputs if each.is_batch}
-    padded = sorted(of_inputs - batches)
-    if len(batches) > 1 or not batches <= of_outputs or len(padded) > _MOST_PADDED_SIZES:
+    lengths = sorted(of_inputs - batches)
+    if len(batches) > (1 if batched else 0) or len(lengths) > (_MOST_PADDED_SIZES if padded else 0):
+        return
+    if not batches <= of_outputs:
         return  # outputs that lack the batch's axis are sums over it
-    for ends in itertools.product(*((each.large - each.small, 0) for each in padded)):
-        for starts in _with_batch(dict(zip(padded, ends, strict=True)), batches, ours.inputs, theirs.inputs):
+    for ends in itertools.product(*((each.large - each.small, 0) for each in lengths)):
+        for starts in _with_batch(dict(zip(lengths, ends, strict=True)), batches, ours.inputs, theirs.inputs):
             if not any(differing(x, _cut(x, theirs.inputs[name], starts)).any() for name, x in ours.inputs.items()):
                 outputs = {name: _cut(x, theirs.outputs[name], starts) for name, x in ours.outputs.items()}
                 yield ours, Piece(ours.inputs, outputs)

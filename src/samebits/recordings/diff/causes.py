@@ -20,6 +20,8 @@ def of_hashes(x: Entry, y: Entry, setups: Sequence[Setup | None], is_unsteady: b
     if ours != theirs:
         return f"its results are {ours} against {theirs}"
     shapes = [[each.shape for each in entry.digests] for entry in (x, y)]
+    if len(x.digests) != len(y.digests):
+        return f"it has {amount(len(x.digests), 'result')} against {len(y.digests):,}"
     if [shape[-1:] for shape in shapes[0]] != [shape[-1:] for shape in shapes[1]]:
         return f"its results have the shapes {listed(shapes[0], 'and')} against {listed(shapes[1], 'and')}"
     one, two = setups

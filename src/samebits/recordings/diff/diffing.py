@@ -14,7 +14,7 @@ from samebits.formats.arrays import differing
 from samebits.formats.compare import joined
 from samebits.ops.base.pieces import Grid, Piece
 from samebits.recordings.diff import causes
-from samebits.recordings.diff.pairing import UNLIKE_INPUTS, has_floats, pair, shared
+from samebits.recordings.diff.pairing import UNLIKE_INPUTS, depends_on_the_device, pair, shared
 from samebits.recordings.diff.result import Difference, Divergence, Run
 from samebits.recordings.diff.rows import Match
 from samebits.recordings.flow.values import Missing, Pieces
@@ -58,7 +58,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, weigh
     notes = [f"{run.path}: {note}" for run in (one, two) for note in run.head.notes]
     if pairing.early:
         notes.append(f"before the first module, {pairing.early[0]} differs, but the weights and inputs do not")
-    if unchecked := [x for x in pairing.incomparable if has_floats(x) and not divergence]:
+    if unchecked := [x for x in pairing.incomparable if depends_on_the_device(x) and not divergence]:
         notes.append(f"the runs are not shown to be the same, since {unchecked[0]} is among those not compared")
     if pairing.inputs.unknown:
         notes.append(UNLIKE_INPUTS)

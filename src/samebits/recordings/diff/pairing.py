@@ -59,7 +59,7 @@ def pair(one: Pieces, two: Pieces) -> Pairing:
         # If the inputs still agree when the larger batch may have no rows of its own, it only repeats the smaller.
         strict = _Judge(one, two, batches_differ=True, only_repeats=True)
         has_own_rows = bool(strict.tensors("input", *entries).differing)
-        judge = _Judge(one, two, batches_differ=True, only_repeats=not has_own_rows)
+        judge = _Judge(one, two, batches_differ=True, only_repeats=not (has_own_rows or inputs.unknown))
 
     ours, theirs = ({x.key: x for x in each if x.kind not in ("weight", "input")} for each in entries)
     early = []
@@ -77,8 +77,10 @@ def pair(one: Pieces, two: Pieces) -> Pairing:
     has_same_inputs = inputs.identical and not (inputs.included or inputs.differing or inputs.unknown)
     diverging, agreeing, incomparable = None, 0, []
     for x, y, match in judge.pairs(ours, theirs):
-        if match is None and has_same_inputs and not judge.batches_differ and shapes_of(x) != shapes_of(y):
+        if has_same_inputs and not judge.batches_differ and shapes_of(x) != shapes_of(y):
             match = Match(False)
+        elif match and not match.same and _only_writes_over(one, x, y):
+            match = None
         if match is None:
             incomparable.append(x)
         elif match.same:
@@ -95,22 +97,35 @@ def pair(one: Pieces, two: Pieces) -> Pairing:
     unpaired = _unpaired(ours, theirs, last), _unpaired(theirs, ours, last)
     lacks_operators = (unpaired[0] and not is_filtered[1]) or (unpaired[1] and not is_filtered[0])
     lacks_tensors = (weights.unpaired or inputs.unpaired) and not any(is_filtered)
-    is_unchecked = any(map(has_floats, incomparable))  # the others are indices and masks, which no device rounds
+    is_unchecked = any(map(depends_on_the_device, incomparable)) or any(each.head.unhashed for each in files)
     same = weights.same and inputs.same and not (diverging or lacks_operators or lacks_tensors or is_unchecked)
     return Pairing(weights, inputs, diverging, agreeing, incomparable, unpaired, early, same)
 
 
 def _is_newer(x: Entry) -> bool:
     """Whether a recording of version 1 would not have had this entry."""
-    return bool(x.inside) or "copy" in x.name
+    return bool(x.inside) or "copy" in x.name or x.name in ("silu_backward", "mish_backward", "native_channel_shuffle")
 
 
 def shapes_of(x: Entry) -> list[Shape]:
     return [each.shape for each in x.digests]
 
 
-def has_floats(x: Entry) -> bool:
-    return any("int" not in each.dtype and each.dtype != "bool" for each in x.digests)
+def depends_on_the_device(x: Entry) -> bool:
+    """Whether its results are rounded or random. The others are indices and masks, which follow from those."""
+    has_floats = any("int" not in each.dtype and each.dtype != "bool" for each in x.digests)
+    return has_floats or any(word in x.name for word in ("rand", "multinomial", "bernoulli", "geometric"))
+
+
+def _only_writes_over(run: Pieces, x: Entry, y: Entry) -> bool:
+    """Whether two calls move the same values into tensors that differ, as those from `torch.empty` do."""
+    setup = run.recording.setup(x)
+    is_writer = setup is not None and setup.is_exact and x.name.startswith(("index_", "_index_put", "scatter"))
+    return (
+        is_writer
+        and x.name.endswith("_")
+        and [name for name in x.inputs if x.inputs[name] != y.inputs.get(name)] == ["self"]
+    )
 
 
 def shared(one: Pieces, x: Entry, two: Pieces, y: Entry) -> Iterator[tuple[Piece, Piece]]:
@@ -137,6 +152,8 @@ class _Judge:
 
     def compare(self, x: Entry, y: Entry) -> Match | None:
         """Return whether two entries agree, or None if that cannot be known."""
+        if x.name == y.name and len(x.digests) != len(y.digests):
+            return Match(False)
         matches = []
         for ours, theirs in zip(x.digests, y.digests, strict=False):
             # Integer results may be indices into the batch, which differ even between copies of one row.

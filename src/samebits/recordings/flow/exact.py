@@ -115,7 +115,7 @@ class ExactCall:
             if name not in given:
                 tensors[name] = torch.empty(x.shape, dtype=getattr(torch, x.dtype), device=device)
         overload = aten_overload(torch, call)
-        with default_dtype(call.default_dtype):
+        with default_dtype(call.default_dtype), torch._C._DisableTorchDispatch():
             results = overload(**keywords_for(torch, overload, call, tensors, device))
         return list(results) if isinstance(results, tuple | list) else [results]
 

@@ -10,7 +10,7 @@ from samebits.base.errors import BadValue
 from samebits.files.binary import check_memory
 from samebits.formats.arrays import Array
 from samebits.ops.base.live import LiveCall
-from samebits.ops.base.pieces import Arrays, Piece
+from samebits.ops.base.pieces import Arrays, Piece, Selection
 from samebits.recordings.flow.exact import ExactCall
 from samebits.recordings.flow.views import viewed
 from samebits.recordings.flow.weights import HOW_TO_GIVE, Weights
@@ -28,9 +28,17 @@ class Missing(Exception):
     """An entry cannot be computed again. The message says why."""
 
 
+class _OnThisCpu(LiveCall):
+    """A call that this CPU computes even inside `emulate` or `reproduce`."""
+
+    def compute(self, inputs: Arrays, selection: Selection = ()) -> Arrays:
+        with self.torch._C._DisableTorchDispatch():
+            return super().compute(inputs, selection)
+
+
 def own_back_end(setup: Setup) -> BackEnd:
     """Return what should give the very bits that a call was recorded with, or raise `BadValue`."""
-    return LiveCall(operator_of(setup), "cpu") if setup.device == "cpu" else emulator_for(setup)
+    return _OnThisCpu(operator_of(setup), "cpu") if setup.device == "cpu" else emulator_for(setup)
 
 
 class Values:

@@ -265,6 +265,7 @@ class Head:
 
     Attributes:
         unrecorded: For each operator that holds matrix products, how often only its hashes were kept.
+        unhashed: For each operator, how many of its calls gave tensors that are not plain, such as sparse ones.
         unfinished: Why this is only the first part of a run, if it is.
         filters: What was left out on purpose, in words.
         drops_entries: Whether the filters leave out whole operators.
@@ -282,6 +283,7 @@ class Head:
     unmatched: tuple[str, ...] = ()
     unsteady: dict[str, str] = field(default_factory=dict)
     names_weights: bool = False
+    unhashed: dict[str, int] = field(default_factory=dict)
 
     @property
     def notes(self) -> list[str]:
@@ -295,4 +297,7 @@ class Head:
         if self.unrecorded:
             hidden = ", ".join(f"{count:,} x {name}" for name, count in self.unrecorded.items())
             notes.append(f"the products inside these are not in it: {hidden}")
+        if self.unhashed:
+            unread = ", ".join(f"{count:,} x {name}" for name, count in self.unhashed.items())
+            notes.append(f"the results of these are not in it, since they are not plain tensors: {unread}")
         return [*notes, *self.unsteady.values()]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +18,20 @@ from samebits.recordings.record.watching import Watched, is_plain
 from samebits.runtime.settings import settings_now
 from samebits.torch.calls import Arguments
 from samebits.torch.mode import Mode
+from samebits.torch.report import KnownCall
 from samebits.units import catalog
+from samebits.units.catalog import Gpu
 
 _MOST_REPEATED = 1 << 22  # elements
 _PLACING = ("device", "pin_memory", "non_blocking", "gpu")  # arguments that say where a call runs
+
+
+class Computer(NamedTuple):
+    """What computed a call: a device, or the emulator of `gpu`, in which the call may be `known` to a context."""
+
+    device: str
+    known: KnownCall | None = None
+    gpu: Gpu | None = None
 
 
 @dataclass(eq=False)
@@ -37,7 +47,7 @@ class Bound:
     operator: Operator[Any] | None = None
     is_exact: bool = False
     count: int = 0
-    numbers: dict[object, int] = field(default_factory=dict)
+    numbers: dict[Computer, int] = field(default_factory=dict)
 
 
 class Binder:
@@ -48,10 +58,10 @@ class Binder:
         """Return a call's arguments, unless some tensor is not a plain one, and what is known of such calls."""
         arguments = Arguments.of(watched.overload, watched.args, watched.kwargs)
         tensors = [*arguments.tensors.values(), *arguments.outs.values()]
-        if not all(map(is_plain, tensors)):
+        if not all(map(is_plain, tensors)) or any(map(_is_negative_nan, arguments.scalars.values())):
             return None, Bound()
         settings = settings_now(arguments.device.type)
-        key = arguments.signature(), *settings.values(), *(x.data_ptr() % ALIGNMENT for x in tensors)
+        key = arguments.signature(), *settings.items(), *(x.data_ptr() % ALIGNMENT for x in tensors)
         if key not in self._bound:
             try:
                 self._bound[key] = _bound(watched.name, arguments, settings)
@@ -59,6 +69,11 @@ class Binder:
                 self._bound[key] = Bound()
         self._bound[key].count += 1
         return arguments, self._bound[key]
+
+
+def _is_negative_nan(x: object) -> bool:
+    """JSON would lose its sign."""
+    return isinstance(x, float) and math.isnan(x) and math.copysign(1, x) < 0
 
 
 def _bound(name: str, arguments: Arguments, settings: dict[str, Any]) -> Bound:
@@ -86,25 +101,64 @@ def _bound(name: str, arguments: Arguments, settings: dict[str, Any]) -> Bound:
     return Bound() if is_repeated and not operator.grid else Bound(call, operator)
 
 
-def computer_of(bound: Bound, arguments: Arguments, mode: Mode | None) -> object:
-    """Return a key for what has just computed a call: an emulated GPU, a real one, or this CPU."""
-    if bound.is_exact:
-        return None
-    return mode.last if mode and mode.last else (arguments.device, arguments.scalars.get("gpu"))
+def computer_of(bound: Bound, arguments: Arguments, mode: Mode | None) -> Computer | None:
+    """Return what has just computed a call, or None if that is not known.
+
+    Autograd may make other calls around the one that the program made, and checkpointing may answer it from a cache.
+    """
+    call, operator = bound.call, bound.operator
+    if not (call and operator):
+        return Computer("")
+    if mode and mode.takes(call.name):
+        recent = list(mode.recent)
+        if known := next((each for each in recent if each and _is_the_call(each.operator.call, call)), None):
+            return Computer(mode.report.gpu, known, mode.target.gpu)
+        if recent != [None]:
+            return None
+    if arguments.device.type == "cuda":
+        return Computer(str(arguments.device))
+    if gpu := arguments.scalars.get("gpu"):  # one of our kernels, in the interpreter
+        return Computer(gpu, gpu=gpu)
+    return None if operator.draws else Computer(arguments.device.type)
 
 
-def setup_of(bound: Bound, arguments: Arguments, mode: Mode | None) -> Setup:
-    """Return the setup of a call that has just run."""
+def _is_the_call(emulated: OpCall, call: OpCall) -> bool:
+    """Compare all but alignments, settings and devices, which an emulating context sees in its own way."""
+
+    def essence(x: OpCall) -> object:
+        tensors = {role: (each.dtype, each.shape, each.strides) for role, each in x.tensors.items()}
+        return (
+            x.name,
+            x.overload,
+            tensors,
+            {name: repr(value) for name, value in x.scalars.items() if name not in _PLACING},
+        )
+
+    return essence(emulated) == essence(call)
+
+
+def setup_of(bound: Bound, computer: Computer) -> Setup:
+    device, known, gpu = computer
     assert bound.call
     if not bound.operator:
         return Setup(bound.call, "", is_exact=True)
-    if mode and mode.last:
-        emulated, recipe, gpu = mode.last.operator, mode.last.recipe, mode.target.gpu
+    if gpu and known:
+        emulated = known.operator
         call = dataclasses.replace(emulated.call, settings=bound.call.settings | emulated.call.settings)
-        unit = None if isinstance(gpu, str) and not catalog.is_path(gpu) else emulated.unit(recipe, gpu)
-        return Setup(call, unit.name if unit else mode.report.gpu, True, unit, recipe)
-    if arguments.device.type == "cuda":
-        return Setup(bound.call, torch.cuda.get_device_name(arguments.device))
-    if named := arguments.scalars.get("gpu"):  # one of our kernels, in the interpreter
-        return Setup(bound.call, named, emulated=True, recipe=bound.operator.choose(Target(named)))
-    return Setup(bound.call, arguments.device.type)
+        unit = None if isinstance(gpu, str) and not catalog.is_path(gpu) else emulated.unit(known.recipe, gpu)
+        return Setup(call, unit.name if unit else device, True, unit, known.recipe)
+    if gpu:
+        return Setup(bound.call, device, emulated=True, recipe=bound.operator.choose(Target(gpu)))
+    return Setup(bound.call, torch.cuda.get_device_name(device) if device.startswith("cuda") else device)
+
+
+def generator_state(arguments: Arguments, mode: Mode | None) -> tuple[int, int] | None:
+    """Return the seed and the offset that a call is about to draw from, if its generator is a GPU's."""
+    if mode and mode.takes_all:
+        generator: Any = mode.generators.find(arguments.generator)
+    elif arguments.device.type == "cuda":
+        index = torch.cuda.current_device() if arguments.device.index is None else arguments.device.index
+        generator = arguments.generator or torch.cuda.default_generators[index]
+    else:
+        return None
+    return None if generator is None else (generator.initial_seed(), generator.get_offset())

@@ -1,7 +1,6 @@
 """Turn the operators that a PyTorch program runs into a recording's entries."""
 
 import dataclasses
-import functools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -13,23 +12,30 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from samebits import ops
-from samebits.formats.arrays import MAX_DIMENSIONS, to_numpy
-from samebits.formats.format import type_name
+from samebits.formats.arrays import to_numpy
 from samebits.ops.base.elementwise import Elementwise
 from samebits.ops.base.live import as_arrays
-from samebits.ops.base.pieces import Arrays, ArrayType
+from samebits.ops.base.pieces import Arrays
 from samebits.recordings.flow import exact
-from samebits.recordings.format.entries import Digest, Entry, Stored, can_hold
+from samebits.recordings.format.entries import Digest, Entry, Stored
 from samebits.recordings.format.recording import store_all
 from samebits.recordings.record import repeating
-from samebits.recordings.record.binding import Binder, Bound, computer_of, setup_of
+from samebits.recordings.record.binding import Binder, Bound, Computer, computer_of, generator_state, setup_of
 from samebits.recordings.record.identifying import identified
 from samebits.recordings.record.memory import Memory
 from samebits.recordings.record.placing import Placer
-from samebits.recordings.record.results import digest_of, results_of
+from samebits.recordings.record.results import can_follow, digest_of, outputs_of, results_of
 from samebits.recordings.record.session import Session
-from samebits.recordings.record.watching import COPIES, Watched, is_moving_a_model, is_plain, unseen
-from samebits.torch import doubts, races
+from samebits.recordings.record.watching import (
+    COPIES,
+    Watched,
+    converts,
+    is_moving_a_model,
+    is_plain,
+    is_wrapped,
+    unseen,
+)
+from samebits.torch import doubts
 from samebits.torch.building import is_building_a_model
 from samebits.torch.calls import Arguments
 from samebits.torch.mode import Mode, open_mode
@@ -80,7 +86,7 @@ class Observer:
         with session.guarded(), unseen():
             running = self._started(watched, mode)
         if mode:
-            mode.last = None
+            mode.recent.clear()
         outer = self._enclosing.name
         self._enclosing.name = name
         try:
@@ -102,9 +108,9 @@ class Observer:
         if name in COPIES and is_setting_up:
             return _Running(None)
         if not session.filters.lines:
-            for x in filter(_can_follow, tree_leaves(watched.changed)):
+            for x in filter(can_follow, tree_leaves(watched.changed)):
                 self._memory.will_write(x)
-        if name in COPIES and not _converts(watched):
+        if name in COPIES and not converts(watched):
             return _Running(None)
 
         entry = dataclasses.replace(self._placer.placed(name), inside=self._enclosing.name)
@@ -139,7 +145,7 @@ class Observer:
             if call.name in COPIES and is_on_host and not _all_small_or(self._memory.is_obtainable, tensors):
                 return  # its result is the smaller array to store
             if operator.draws:
-                if (state := _generator_state(arguments, mode)) is None:
+                if (state := generator_state(arguments, mode)) is None:
                     return
                 inputs["generator"], ordered = Stored.of(np.array(state, np.uint64))
                 self._session.keep(inputs["generator"], ordered)
@@ -164,13 +170,15 @@ class Observer:
         if entry is None:
             self._ended_with_no_entry(watched, results)
             return
-        outputs = _outputs(watched, running, result, mode) if running.is_followed else None
-        hashes = {}
-        if outputs is None:
+        bound, arguments, hashes = running.bound, running.arguments, {}
+        computer = computer_of(bound, arguments, mode) if arguments and running.is_followed else None
+        outputs = outputs_of(watched, bound, result) if computer else None
+        if not (arguments and computer and outputs):
             entry = dataclasses.replace(entry, kind="operator", number=None, inputs={}, selection=(), changed=())
             session.unrecorded[watched.name] += ops.hides_an_operator(watched.name)
         else:
-            entry = dataclasses.replace(entry, outputs=self._named(outputs, running), setup=self._setup(running, mode))
+            setup = self._setup(bound, arguments, computer)
+            entry = dataclasses.replace(entry, outputs=self._named(outputs, running), setup=setup)
             hashes = {_place(x): entry.outputs[name] for name, x in outputs.items() if not entry.selection}
             if self._outcomes.differ_from_earlier(entry) and not entry.selection:
                 self._note_unsteady(entry, "gave other bits when it was called again on the same operands")
@@ -179,6 +187,7 @@ class Observer:
                 if reason != doubts.HOST_SCALAR:
                     self._note_unsteady(entry, f"would not repeat on the GPU, since {reason}")
 
+        session.unhashed[watched.name] += any(map(_is_unhashable, tree_leaves(result)))
         digests = []
         for x in results:
             digests.append(digest_of(x, session.writer, hashes.get(_place(x))))
@@ -190,10 +199,10 @@ class Observer:
     def _ended_with_no_entry(self, watched: Watched, results: list[Any]) -> None:
         if self._session.filters.lines:
             return
-        is_copy = watched.name in COPIES and not (_converts(watched) or is_building_a_model() or is_moving_a_model())
+        is_copy = watched.name in COPIES and not (converts(watched) or is_building_a_model() or is_moving_a_model())
         source = watched.args[1 if watched.name == "copy_" else 0] if is_copy else None
-        for x in filter(_can_follow, results):
-            module = self.module() if _can_follow(source) else None
+        for x in filter(can_follow, results):
+            module = self.module() if can_follow(source) else None
             if module is not None and self._session.is_keeping(module):
                 self._memory.copied(source, x, module)
             else:
@@ -211,12 +220,10 @@ class Observer:
                 session.keep(named[name], ordered)
         return named
 
-    def _setup(self, running: _Running, mode: Mode | None) -> int:
+    def _setup(self, bound: Bound, arguments: Arguments, computer: Computer) -> int:
         """Return the number of the setup for a call that has just run."""
-        bound, arguments = running.bound, running.arguments
-        assert arguments
-        if (computer := computer_of(bound, arguments, mode)) not in bound.numbers:
-            setup = setup_of(bound, arguments, mode)
+        if computer not in bound.numbers:
+            setup = setup_of(bound, computer)
             bound.numbers[computer] = number = self._session.numbered(setup)
             if arguments.device.type == "cuda" and not (setup.emulated or setup.is_exact):
                 self._on_gpu[str(arguments.device)][number] = None
@@ -241,7 +248,7 @@ class Observer:
                 self._wrote(x, digest)
 
     def _wrote(self, x: Any, digest: Digest) -> None:
-        if _can_follow(x) and not self._session.filters.lines:
+        if can_follow(x) and not self._session.filters.lines:
             self._memory.wrote(x, Stored(digest.sha256, digest.dtype, digest.shape))
 
     def identify(self) -> None:
@@ -256,13 +263,9 @@ class Observer:
                         self._session.unsteady.setdefault(setup.call.name, text)
 
 
-def _can_follow(x: Any) -> bool:
-    return is_plain(x) and _is_storable(x.dtype) and x.ndim <= MAX_DIMENSIONS
-
-
-@functools.cache
-def _is_storable(dtype: Any) -> bool:
-    return can_hold(type_name(dtype))
+def _is_unhashable(x: Any) -> bool:
+    """Whether x holds numbers that the recorder cannot read, as a sparse tensor does."""
+    return torch.is_tensor(x) and not (is_plain(x) or is_wrapped(x) or x.is_meta or x._is_zerotensor())
 
 
 def _all_small_or(holds: Callable[[Any], bool], tensors: Arrays) -> bool:
@@ -272,47 +275,6 @@ def _all_small_or(holds: Callable[[Any], bool], tensors: Arrays) -> bool:
 def _place(x: Any) -> tuple[object, ...]:
     """Return a key that a tensor shares with a reshaped view of it, whose elements are in the same order."""
     return (x.data_ptr(), x.numel()) if x.is_contiguous() else (x.data_ptr(), x.shape, x.stride())
-
-
-def _converts(watched: Watched) -> bool:
-    """Whether a copy changes the type."""
-    first = getattr(watched.args[0], "dtype", None)
-    if watched.name == "copy_":
-        return getattr(watched.args[1], "dtype", first) != first
-    return first is not None and watched.kwargs.get("dtype") not in (None, first)
-
-
-def _generator_state(arguments: Arguments, mode: Mode | None) -> tuple[int, int] | None:
-    """Return the seed and the offset that a call is about to draw from, if its generator is a GPU's."""
-    if mode and mode.takes_all:
-        generator: Any = mode.generators.find(arguments.generator)
-    elif arguments.device.type == "cuda":
-        index = torch.cuda.current_device() if arguments.device.index is None else arguments.device.index
-        generator = arguments.generator or torch.cuda.default_generators[index]
-    else:
-        return None
-    return None if generator is None else (generator.initial_seed(), generator.get_offset())
-
-
-def _outputs(watched: Watched, running: _Running, result: Any, mode: Mode | None) -> Arrays | None:
-    """Return a call's results by their names, or None if it turns out that a replay could not give them."""
-    results, operator = tree_leaves(result), running.bound.operator
-    if not operator:
-        is_writer = races.only_writes(watched.overload, watched.args, watched.kwargs)
-        if not all(map(_can_follow, results)):
-            return None
-        if is_writer and races.lost_writes(watched.overload, watched.args, watched.kwargs, result):
-            return None
-        return {f"out{index or ''}": x for index, x in enumerate(results)}
-    assert running.arguments
-    if operator.draws and running.arguments.device.type != "cuda" and not (mode and mode.last):
-        return None
-    try:
-        outputs = operator.outputs_of(results)
-    except (ValueError, RuntimeError):  # a CPU may return other statistics than CUDA does
-        return None
-    types = {name: ArrayType(type_name(x.dtype), tuple(x.shape)) for name, x in outputs.items() if _can_follow(x)}
-    return outputs if types == operator.output_types() else None
 
 
 def _where_nothing_can_be_read() -> str:

@@ -24,7 +24,11 @@ class Placer:
     def placed(self, name: str) -> Entry:
         """Start an entry in the running module. A backward operator belongs to the module of its forward one."""
         if node := torch._C._current_autograd_node():
-            return Entry("operator", name, (), self._made_in.get(node._sequence_nr(), ""), backward=True)
+            modules = reversed(running_modules(in_backward=True)[0])
+            run_again = (names[id(each)] for each in modules for names in self._names.values() if id(each) in names)
+            return Entry(
+                "operator", name, (), next(run_again, self._made_in.get(node._sequence_nr(), "")), backward=True
+            )
         module = self.module()
         self._made_in[torch.autograd._get_sequence_nr()] = module  # type: ignore[attr-defined]
         return Entry("operator", name, (), module)

@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from samebits.formats.arrays import MAX_DIMENSIONS
 from samebits.formats.compare import sha256
 from samebits.formats.format import type_name
+from samebits.ops.base.pieces import Arrays, ArrayType
 from samebits.recordings.format.container import Writer
-from samebits.recordings.format.entries import Digest, Stored
+from samebits.recordings.format.entries import Digest, Stored, can_hold
 from samebits.recordings.format.recording import store
+from samebits.recordings.record.binding import Bound
 from samebits.recordings.record.watching import Watched, is_plain
+from samebits.torch import races
 
 # A result gets a checksum for each row if it has few rows, or if its rows are long enough to be worth it.
 _FEW_ROWS, _MOST_ROWS, _SHORTEST_ROW_BYTES = 256, 1 << 20, 32
@@ -43,3 +47,24 @@ def digest_of(x: Any, writer: Writer, named: Stored | None = None, by_row: bool 
     if rows <= _ROWS_IN_THE_INDEX:
         return Digest(*about, few_rows=checksums.tobytes().hex())
     return Digest(*about, rows=store(writer, checksums))
+
+
+def can_follow(x: Any) -> bool:
+    """Whether x is a tensor that a recording can hold."""
+    return is_plain(x) and can_hold(type_name(x.dtype)) and x.ndim <= MAX_DIMENSIONS
+
+
+def outputs_of(watched: Watched, bound: Bound, result: Any) -> Arrays | None:
+    """Return a call's results by their names, or None if it turns out that a replay could not give them."""
+    results, operator = tree_leaves(result), bound.operator
+    if not operator:
+        call = watched.overload, watched.args, watched.kwargs
+        if not all(map(can_follow, results)) or (races.only_writes(*call) and races.lost_writes(*call, result)):
+            return None
+        return {f"out{index or ''}": x for index, x in enumerate(results)}
+    try:
+        outputs = operator.outputs_of(results)
+    except (ValueError, RuntimeError):  # a CPU may return other statistics than CUDA does
+        return None
+    types = {name: ArrayType(type_name(x.dtype), tuple(x.shape)) for name, x in outputs.items() if can_follow(x)}
+    return outputs if types == operator.output_types() else None

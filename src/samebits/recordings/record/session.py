@@ -50,6 +50,7 @@ class Session:
         self.products, self.entries = 0, 0
         self.setups: list[Setup] = []
         self.unrecorded: Counter[str] = Counter()
+        self.unhashed: Counter[str] = Counter()
         self.devices: dict[str, str] = {}
         self.observer: Any = None
         self.ledger = Ledger()
@@ -132,6 +133,7 @@ class Session:
             provenance=provenance_of(self.setups) | self.devices,
             setups=tuple(self.setups),
             unrecorded={name: count for name, count in self.unrecorded.items() if count},
+            unhashed=dict(+self.unhashed),
             unfinished=self.unfinished,
             filters=str(self.filters),
             drops_entries=bool(self.filters.modules or self.filters.calls),
@@ -188,7 +190,7 @@ def watching_torch(session: Session) -> contextlib.AbstractContextManager[None]:
     from samebits.recordings.record.watching import watching
 
     session.observer = Observer(session)
-    return watching(session.observer)
+    return watching(session.observer, lambda name: session.unhashed.update([name]))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
+from unittest import mock
 
 import torch
 
@@ -53,16 +54,33 @@ _watchers: list[Watcher] = []
 
 
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """Hand each operator to the watcher, in this thread and in those that compute its gradients."""
+def watching(watcher: Watcher, missed: Callable[[str], None]) -> Iterator[None]:
+    """Hand each operator to the watcher, in this thread and in those that compute its gradients.
+
+    `missed` is told of each piece of work that runs unwatched.
+    """
     key = _register()
     _register_our_kernels()
     _watchers.append(watcher)
     try:
-        with key.included():
+        with key.included(), _func_gradients_unwatched(missed):
             yield
     finally:
         _watchers.remove(watcher)
+
+
+def _func_gradients_unwatched(missed: Callable[[str], None]) -> Any:
+    """`torch.func` wraps the 0.5 of `x * 0.5` so that its backward pass fails in any kernel written in Python."""
+    transforms: Any = torch._functorch.eager_transforms
+    original = transforms._autograd_grad
+
+    def gradients(*args: Any, **kwargs: Any) -> Any:
+        if _C._dispatch_tls_is_dispatch_key_included(_KEY):
+            missed("a backward pass of torch.func")
+        with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_KEY)):
+            return original(*args, **kwargs)
+
+    return mock.patch.object(transforms, "_autograd_grad", gradients)
 
 
 @contextlib.contextmanager
@@ -78,15 +96,26 @@ def _unwatched() -> Iterator[None]:
         yield
 
 
+def converts(watched: Watched) -> bool:
+    """Whether a copy changes the type."""
+    first = getattr(watched.args[0], "dtype", None)
+    if watched.name == "copy_":
+        return getattr(watched.args[1], "dtype", first) != first
+    return first is not None and watched.kwargs.get("dtype") not in (None, first)
+
+
+def is_wrapped(x: Any) -> bool:
+    """Whether a tensor is one of the stand-ins that `torch.func` makes."""
+    by_functorch = _C._functorch.is_functorch_wrapped_tensor(x) or _C._functorch.is_legacy_batchedtensor(x)
+    return bool(by_functorch or torch._is_functional_tensor(x))
+
+
 def is_plain(x: object) -> bool:
     """Whether x is a dense tensor that holds its own numbers."""
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(x, torch.Tensor):
         return False
-    wrapped = _C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x)
-    wrapped = wrapped or _C._functorch.is_legacy_batchedtensor(x)
-    return x.layout == torch.strided and not (
-        wrapped or x.is_meta or x.is_nested or x.is_quantized or x._is_zerotensor()
-    )
+    is_special = is_wrapped(x) or x.is_meta or x.is_nested or x.is_quantized or x._is_zerotensor()
+    return x.layout == torch.strided and not is_special
 
 
 @functools.cache
@@ -110,11 +139,11 @@ def _register() -> SpareKey:
 
 
 def _is_watched(name: str, full_name: str) -> bool:
-    if name.removesuffix("_") in ("index_copy", "_foreach_copy"):
-        return not has_kernel(full_name, "CompositeImplicitAutograd")
-    if name in WHOLE_ON_CUDA or (name in COPIES and "." not in full_name):
-        return True
-    return not (_UNWATCHED.search(name) or has_kernel(full_name, "CompositeImplicitAutograd"))
+    if name in COPIES:
+        return "." not in full_name
+    is_composite = has_kernel(full_name, "CompositeImplicitAutograd") and not has_kernel(full_name, "CPU")
+    is_wanted = name.removesuffix("_") in ("index_copy", "_foreach_copy") or not _UNWATCHED.search(name)
+    return name in WHOLE_ON_CUDA or (is_wanted and not is_composite)
 
 
 @functools.cache
@@ -158,7 +187,11 @@ def _kernel(
 def _comes_again(operator: Any, keys: Any, args: tuple[Any, ...]) -> bool:
     """Whether autocast or vmap will call the operator again, with the operands that it really computes on."""
     wrapped = (torch.is_tensor(x) and _C._functorch.is_functorch_wrapped_tensor(x) for x in args)
-    return is_autocast_pending(operator.name(), keys) or any(wrapped)
+    if not (is_autocast_pending(operator.name(), keys) or any(wrapped)):
+        return False
+    # A call can be passed on only if no number stands for a tensor in it, as one does in `x + 1`.
+    pairs = zip(args, operator._schema.arguments, strict=False)
+    return all(torch.is_tensor(x) or str(each.type) != "Tensor" for x, each in pairs)
 
 
 def is_moving_a_model() -> bool:
@@ -169,15 +202,16 @@ def is_moving_a_model() -> bool:
     return frame is not None and frame.f_code.co_name != "forward" and "torch" in frame.f_globals.get("__name__", "")
 
 
-def running_modules() -> tuple[list[Any], FrameType | None]:
+def running_modules(in_backward: bool = False) -> tuple[list[Any], FrameType | None]:
     """Return the modules whose calls are on this thread's stack, outermost first, and the outermost's frame.
 
+    In a backward pass, they are only those that it calls, as checkpointing does.
     Hooks would do the same, but modules that have them leave their fast paths, and compiled code breaks at them.
     """
     modules: list[Any] = []
     frame: FrameType | None = sys._getframe(1)
     outermost = None
-    while frame:
+    while frame and not (in_backward and frame.f_code.co_name == "_engine_run_backward"):
         owner = frame.f_locals.get("self") if frame.f_code.co_name in ("forward", "_call_impl") else None
         if isinstance(owner, torch.nn.Module):
             modules, outermost = [owner, *modules], frame

@@ -156,6 +156,8 @@ def between_recordings(first: PathLike, second: PathLike, weights: Weights | Non
         try:
             if len(setups) < 2:
                 raise Missing("it is not a call that samebits has a model of")
+            if operator_of(setups[0]).parameters != operator_of(setups[1]).parameters and x.inputs == y.inputs:
+                raise Missing("the runs give it other arguments")
             inputs = runs[0].piece(x).inputs, runs[1].piece(y).inputs
             if x.kind == "product":
                 sides = list(map(own_side, setups))
@@ -166,7 +168,7 @@ def between_recordings(first: PathLike, second: PathLike, weights: Weights | Non
                 call_sides = [CallSide(own_back_end(setup), own) for setup, own in zip(setups, inputs, strict=True)]
                 if gap := difference(call_sides):
                     return FoundCall(call_sides, _origin(x, gap))
-            why = "their models agree on the operands that it has in both"
+            why = "their models agree on whatever operands it has in both"
         except Missing as reason:
             why = str(reason)
         raise BadValue(f"the runs first diverge at {x}, but {why}; `samebits diff` says more")
