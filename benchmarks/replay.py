@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import samebits as sb
+from samebits.recordings.flow.values import Pieces
 from samebits.recordings.format.recording import Recording
 from samebits.recordings.models import emulator_for
 
@@ -27,7 +28,9 @@ def timed(call, *arguments, **keywords):
 def products_alone(path):
     """The seconds in `sb.matmul` on every CPU, with the operands already in memory."""
     with Recording(path) as recording:
-        calls = ((emulator_for(setup).compute, recording.piece(entry).inputs) for entry, setup in recording.calls())
+        run = Pieces(recording, None)
+        products = (entry for entry in run.entries if entry.kind == "product")
+        calls = ((emulator_for(recording.setup(entry)).compute, run.piece(entry).inputs) for entry in products)
         return sum(timed(*call)[1] for call in calls)
 
 
@@ -69,7 +72,7 @@ def record_large(path, gigabytes):
         before = peak()
         with sb.record(path):
             for layer in range(int(gigabytes * 1e9 / w.nbytes) + 1):
-                w[layer % 4096, 0] += 1
+                w.view(torch.int16).numpy()[layer % 4096, 0] += 1  # unseen, so that all of it is stored
                 x @ w.T
     return f"recording peaks at {peak()}, and one such layer without it at {before}"
 

@@ -87,6 +87,12 @@ def test_a_result_is_where_cuda_would_put_it(program, device, context):
         assert X.device.type == "cpu"
 
 
+def test_memory_is_pinned_where_it_was_asked_for():
+    with sb.torch.simulate("h100"):
+        tensors = X, X.pin_memory()[1:], torch.ones(2, pin_memory=True), X.pin_memory() + 1
+        assert [x.is_pinned() for x in tensors] == [False, True, True, False]
+
+
 def test_leaving_restores_pytorch():
     names = ["is_available", "Stream", "manual_seed", "get_rng_state", "_lazy_init", "FloatTensor"]
 

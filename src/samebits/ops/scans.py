@@ -58,7 +58,9 @@ class Scan(FixedOperator):
         if math.prod(x.shape) <= (0 if truncates else 1):
             raise SameEverywhere("it has at most one value")
         self.results = {"out": TensorLayout.dense(self.dtype, x.shape)}
-        if x.shape and math.prod(x.shape) == x.shape[self.axis] > 3 * _CUB_THREADS * (_CUB_BYTES // 4):  # past three tiles
+        if x.shape and math.prod(x.shape) == x.shape[self.axis] > 3 * _CUB_THREADS * (
+            _CUB_BYTES // 4
+        ):  # past three tiles
             self.repeats = False
 
     def form(self, target: Target) -> str:

@@ -19,6 +19,7 @@ _Tensor: Any = Tensor
 _overrides: Any = torch.overrides
 _FROM_DATA: tuple[Any, ...] = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 _FROM_DATA += (torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor)
+_PINNED = "_is_pinned_for_the_simulated_gpu"
 _NO_NUMPY = "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy it to host memory first."
 _ON_GPU = {
     _Tensor.device.__get__: places.GPU,
@@ -50,6 +51,8 @@ class Devices(TorchFunctionMode):
                 raise TypeError(_NO_NUMPY)
             return func(*args, **kwargs).copy()
 
+        if kwargs.get("pin_memory"):
+            return _pinned(self.__torch_function__(func, types, args, kwargs | {"pin_memory": False}))
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
         device = kwargs.get("device")
         if device is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():
@@ -162,6 +165,16 @@ def _deep_copy(x: Any, memo: dict[int, Any]) -> Any:
     return twin
 
 
+def _pinned(x: Any) -> Any:
+    if x.layout == torch.strided:
+        setattr(x.untyped_storage(), _PINNED, True)
+    return x
+
+
+def _is_pinned(x: Any) -> bool:
+    return x.layout == torch.strided and hasattr(x.untyped_storage(), _PINNED)
+
+
 _OWN: dict[Any, Callable[..., Any]] = {
     torch.device: _reading_a_device(torch.device),
     _C._nn._parse_to: _parse_to,
@@ -171,6 +184,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     Tensor.type: _type,
     Tensor.type_as: lambda x, other: _to(x, other),
     Tensor.__deepcopy__: _deep_copy,
-    Tensor.pin_memory: lambda x, device=None: x.clone(),
+    Tensor.pin_memory: lambda x, device=None: x if _is_pinned(x) else _pinned(x.clone()),
+    Tensor.is_pinned: lambda x, device=None: _is_pinned(x),
 }
 """The methods that move a tensor or depend on where it is."""
