@@ -53,6 +53,7 @@ def transcribe(
     top_p: Annotated[float | None, Option(min=0, max=1, help="By default, the model's own.")] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the model's chat template.")] = False,
     gpu: Annotated[str | None, Option(help="Reproduce this GPU on the CPU. By default, use this machine's.")] = None,
+    invariant: Annotated[bool, Option("--invariant", help="Generate under sb.torch.invariant.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Let a model answer a prompt, and write a transcript that `samebits verify` can check."""
@@ -79,7 +80,8 @@ def transcribe(
             inputs = tokenizer(prompt)
         torch.manual_seed(seed or 0)
         ids = torch.tensor([inputs["input_ids"]], dtype=torch.int64, device=loaded.device)
-        transcript = sb.transcribe(loaded, ids, max_new_tokens=tokens, do_sample=seed is not None, **how)[0]
+        with sb.torch.invariant() if invariant else contextlib.nullcontext():
+            transcript = sb.transcribe(loaded, ids, max_new_tokens=tokens, do_sample=seed is not None, **how)[0]
     transcript.save(output)
     text = tokenizer.decode(transcript.tokens, skip_special_tokens=True)
     if as_json:

@@ -11,6 +11,7 @@ import torch
 
 _C: Any = torch._C
 RECORDER_KEY = "TESTING_ONLY_GenericMode"
+INVARIANT_KEY = "AutocastIPU"  # it stands above autograd, and PyTorch has no kernels for it
 
 
 class SpareKey:
@@ -34,6 +35,10 @@ class SpareKey:
         """Return a context in which this thread's calls pass the key by."""
         return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(self.key))
 
+    def allowed(self) -> Any:
+        """Return a context in which the key is not excluded, as each of autocast's is at first."""
+        return _C._SetExcludeDispatchKeyGuard(self.key, False)
+
     def set_included(self, included: bool) -> None:
         """Give this thread the key, or take it away, until further notice."""
         _C._dispatch_tls_set_dispatch_key_included(self.key, included)
@@ -42,6 +47,12 @@ class SpareKey:
 def recorder_sees() -> Any:
     """Return a context in which a recorder, if there is one, sees the calls that a dispatch mode makes."""
     return _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key(RECORDER_KEY), False)
+
+
+def is_invariant_here() -> bool:
+    """Whether this thread is inside `invariant`, and not in that context's own work."""
+    key = _C._parse_dispatch_key(INVARIANT_KEY)
+    return bool(_C._dispatch_tls_is_dispatch_key_included(key) and not _C._dispatch_tls_is_dispatch_key_excluded(key))
 
 
 def has_kernel(operator: str, key: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from samebits.torch.keys import is_invariant_here
 from samebits.torch.mode import open_mode
 
 FUSED_ON_GPU = (
@@ -35,6 +36,8 @@ def unfused_layers() -> Iterator[None]:
 
 
 def _is_enabled_here() -> bool:
+    if is_invariant_here():
+        return False
     if not (mode := open_mode()) or not _is_enabled():
         return _is_enabled()
     layer = sys._getframe(1).f_locals.get("self")

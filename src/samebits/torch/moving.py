@@ -12,12 +12,12 @@ from samebits.torch import races
 from samebits.torch.keys import has_kernel
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_COPIES = _names("_to_copy copy")
-_MOVES = _names(
+COPIES = names("_to_copy copy")
+_MOVES = names(
     """
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided zero zeros zeros_like new_zeros
     _efficientzerotensor ones ones_like new_ones full full_like new_full fill eye scalar_tensor lift_fresh
@@ -32,7 +32,7 @@ _MOVES = _names(
     """
 )
 # These answer a question about floating-point values exactly. Of equal values, argmax takes the first on any device.
-_COMPARES = _names(
+COMPARES = names(
     """
     eq ne lt le gt ge equal isnan isinf isposinf isneginf signbit isin logical_not logical_and logical_or logical_xor
     isfinite any all _is_any_true _is_all_true nonzero nonzero_static count_nonzero argmax argmin bucketize
@@ -40,7 +40,7 @@ _COMPARES = _names(
     """
 )
 # Even for integers, these round on the way, or choose among equal values as the device sees fit.
-_INEXACT_FOR_INTEGERS = _names(
+_INEXACT_FOR_INTEGERS = names(
     """
     sort topk kthvalue mode median.dim median.dim_values nanmedian.dim nanmedian.dim_values linspace logspace histc
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa upsample_nearest3d _upsample_nearest_exact3d
@@ -69,13 +69,13 @@ def computes(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: 
     if func.namespace != "aten":
         return func.namespace not in _BOOKKEEPING
     name = func.overloadpacket.__name__.removesuffix("_")
-    if func.is_view or name in _COMPARES or torch.Tag.inplace_view in func.tags or torch.Tag.view_copy in func.tags:
+    if func.is_view or name in COMPARES or torch.Tag.inplace_view in func.tags or torch.Tag.view_copy in func.tags:
         return False
     written = args[:1] if result is None and func._schema.is_mutable else result  # optimisers return None
     outputs = [x for x in tree_leaves(written) if torch.is_tensor(x) and x.numel() and not x.is_meta]
     if not outputs:
         return False
-    if name in _COPIES:
+    if name in COPIES:
         source = args[1] if name == "copy" else args[0]
         before, after = format_of(getattr(source, "dtype", None)), format_of(outputs[0].dtype)
         return bool(before and after and not after.holds(before))

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from samebits.torch import autocast, process
-from samebits.torch.keys import SpareKey, has_kernel, is_autocast_pending
+from samebits.torch.keys import SpareKey, has_kernel, is_autocast_pending, is_invariant_here
 from samebits.torch.layers import unfused_layers
 from samebits.torch.mode import open_mode
 from samebits.torch.routes import ROUTES
 
 _MADE_BEFORE = "it was made before reproduce began, and with no GPU PyTorch forgets whether it was enabled"
 _OPEN_BEFORE = "an autocast block that was open before reproduce was taken for an enabled CUDA one; open it inside"
+_REPLACED_BY_INVARIANT = ("scaled_dot_product_attention", "softmax.int", "log_softmax.int", "layer_norm", "rms_norm")
 
 
 @contextlib.contextmanager
@@ -64,7 +65,8 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if name in autocast.rules():
                     return autocast.call(autocast.rules()[name], operator, args, kwargs, mode.autocast_device)
             keys = keys.remove(torch._C.DispatchKey.AutocastCPU)
-        if name in ROUTES and is_on_gpu and not is_autocast_pending(operator.name(), keys):
+        is_routed = name in ROUTES and not (name in _REPLACED_BY_INVARIANT and is_invariant_here())
+        if is_routed and is_on_gpu and not is_autocast_pending(operator.name(), keys):
             result = ROUTES[name](mode, *args, **kwargs)
             if result is not NotImplemented:
                 return result

@@ -8,11 +8,15 @@ import transformers
 
 from samebits.base.errors import BadValue, SamebitsError
 from samebits.base.wording import amount, listed
+from samebits.kernels.invariant import VERSION
 from samebits.ops.attention.cudnn import TIMING
 from samebits.ops.base.operator import Target
 from samebits.torch.emulation import reproducing, reproducing_mode
+from samebits.torch.invariance.context import invariant
+from samebits.torch.invariance.run import NEVER_RUN
 from samebits.verifying import models, passes
 from samebits.verifying.attention import Fork
+from samebits.verifying.invariant import logits_in_chunks
 from samebits.verifying.judging import Judge
 from samebits.verifying.result import Departure, Verification
 from samebits.verifying.scaling import ScalingMode
@@ -56,6 +60,9 @@ class Check:
         if name := models.foreign_table(model, transcript.tables):
             reason = f"its table {name!r:.60} is not this model's, so it was configured otherwise"
             return Verification("undetermined", claim, count, reasons=(reason,))
+        if transcript.invariant > VERSION:
+            reason = f"its invariant orders have version {transcript.invariant}, which needs a newer samebits"
+            return Verification("undetermined", claim, count, reasons=(reason,))
 
         with models.with_tables(model, transcript.tables), passes.as_transcribed(model, transcript):
             try:
@@ -75,6 +82,8 @@ class Check:
         return Verification(verdict, claim, count, departure.step, departure, reasons, self._cause, tuple(self._notes))  # type: ignore[arg-type]
 
     def _first_departure(self) -> Departure | None:
+        if self._transcript.invariant:
+            return self._first_departure_in_a_prefill()
         if passes.takes_many_steps(self._model):
             if departure := self._judged(0, self._passes.prefill()):
                 return departure
@@ -90,6 +99,18 @@ class Check:
 
         self._passes.step_by_step(has_departed)
         return found[-1]
+
+    def _first_departure_in_a_prefill(self) -> Departure | None:
+        self._notes.append(NEVER_RUN)
+        with invariant() as run:
+            run._is_quiet = True
+            for first, logits in logits_in_chunks(self._model, self._transcript):
+                gaps = list(run.gaps)  # the model's own; the judge has its own doubts about sampling
+                if departure := self._judged(first, logits):
+                    self._reasons += [f"this model is not invariant: {gap}" for gap in gaps]
+                    return departure
+                run.gaps = gaps
+        return None
 
     def _search(self) -> tuple[bool, Departure | None]:
         """Check all steps at once. Before a departure counts, `generate` itself must agree on that step's logits."""
@@ -155,6 +176,11 @@ class Check:
             yield f"it ran with transformers {transcript.transformers:.40}, and this is {transformers.__version__}"
         if transcript.unusual:
             yield f"it ran with {listed(transcript.unusual, 'and'):.200}, which verify does not follow"
+        if not transcript.invariant:
+            yield from self._doubts_of_the_batch(departure)
+
+    def _doubts_of_the_batch(self, departure: Departure) -> Iterator[str]:
+        transcript = self._transcript
         if transcript.batch.size > 1 and not passes.takes_many_steps(self._model):
             yield "this model's results may depend on the batch's other rows, as those of its experts can"
         if transcript.batch.is_padded and passes.has_dynamic_rope(self._model):
@@ -172,4 +198,6 @@ def _claim(transcript: Transcript, model_name: str) -> str:
         parts.append(f"in a batch of {transcript.batch.size:,}")
     if transcript.attention:
         parts.append(f"{listed(transcript.attention)} attention")
+    if transcript.invariant:
+        parts.append("in the invariant orders")
     return "; ".join(parts)

@@ -39,8 +39,11 @@ def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options
             transcript.save("transcript.json")
     """
     torch, transformers = optional("torch", "torch"), optional("transformers", "models")
+    from samebits.torch.invariance.run import current
+    from samebits.torch.keys import is_invariant_here
     from samebits.verifying import models
 
+    run = current() if is_invariant_here() else None
     if model.config.is_encoder_decoder or model.training or input_ids.ndim != 2:
         raise BadValue("expected a decoder in eval mode, and a matrix of input_ids with a row for each prompt")
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
@@ -71,10 +74,11 @@ def transcribe(model: Any, input_ids: Any, attention_mask: Any = None, **options
         "weights": models.weights_hash(model),
         "libraries": libraries,
         "transformers": transformers.__version__,
-        "attention": _attention(model, gpu),
+        "attention": _attention(model, gpu, is_invariant=bool(run)),
         "decoding": Decoding(**decoding),
         "tables": models.tables_of(model),
-        "unusual": tuple(_unusual(model, config, options)),
+        "unusual": tuple(_unusual(model, config, options, run)),
+        "invariant": run.version if run else 0,
     }
 
     transcripts, repeats = [], len(made.sequences) // len(input_ids)
@@ -141,33 +145,34 @@ def _noting_stops(original: Any, finished: list[Any], *args: Any, **kwargs: Any)
     return Noting(criteria)
 
 
-def _attention(model: Any, gpu: str) -> tuple[str, ...]:
+def _attention(model: Any, gpu: str, is_invariant: bool) -> tuple[str, ...]:
     from samebits.torch import attention
     from samebits.verifying.passes import BACKENDS
 
     if model.config._attn_implementation == "eager":
         return ("eager",)
+    if is_invariant:
+        return ()
     names = {backend: name for name, backend in BACKENDS.items()}
     allowed = tuple(names[backend] for backend in attention.allowed_backends(gpu))
     return () if allowed == tuple(BACKENDS) else allowed
 
 
-def _unusual(model: Any, config: Any, options: dict[str, Any]) -> Iterator[str]:
-    """Yield each setting that changes the GPU's bits, and that `verify` does not follow."""
+def _unusual(model: Any, config: Any, options: dict[str, Any], run: Any) -> Iterator[str]:
+    """Yield each setting that changes the GPU's bits, and that `verify` does not follow.
+
+    Args:
+        run: The open `invariant` context, if there is one.
+    """
     import torch
 
     from samebits.torch.doubts import DEFAULT_ENVIRONMENT
     from samebits.verifying import passes
 
-    yield from (f"{name}={value}" for name, value in unusual(settings_now("cuda")).items())
-    yield from (name for name, usual in DEFAULT_ENVIRONMENT.items() if os.environ.get(name, usual) != usual)
     experts = set(model.get_experts_implementation().values())
     holds = {
         "autocast": torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "another kind of cache": config.cache_implementation not in (None, "dynamic") or "past_key_values" in options,
-        "no cache": not config.use_cache,
-        "a prefill in chunks": config.prefill_chunk_size,
+        "a cache of its own": "past_key_values" in options or config.cache_implementation == "quantized",
         "positions of its own": "position_ids" in options,
         "an assistant model": "assistant_model" in options,
         "another attention function": model.config._attn_implementation not in ("sdpa", "eager"),
@@ -175,4 +180,15 @@ def _unusual(model: Any, config: Any, options: dict[str, Any]) -> Iterator[str]:
         "a compiled model": hasattr(model, "_orig_mod") or model._compiled_call_impl or "forward" in vars(model),
         "a quantised model": getattr(model, "is_quantized", False),
     }
+    if run:  # `verify` follows the running sum of top_p
+        holds |= {f"a gap in its invariance ({gap})": not gap.startswith("cumsum") for gap in run.gaps}
+    else:
+        yield from (f"{name}={value}" for name, value in unusual(settings_now("cuda")).items())
+        yield from (name for name, usual in DEFAULT_ENVIRONMENT.items() if os.environ.get(name, usual) != usual)
+        holds |= {
+            "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+            "another kind of cache": config.cache_implementation not in (None, "dynamic"),
+            "no cache": not config.use_cache,
+            "a prefill in chunks": config.prefill_chunk_size,
+        }
     yield from (name for name, is_so in holds.items() if is_so)

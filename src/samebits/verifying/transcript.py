@@ -104,6 +104,7 @@ class Transcript:
         attention: The back ends that were allowed, in order. By default they are PyTorch's.
         tables: The small buffers that the model computed as it was built, since hosts differ in their last bits.
         unusual: The settings that change a GPU's bits and did not have their defaults.
+        invariant: The version of the orders, if it was made under `sb.torch.invariant`, and otherwise 0.
     """
 
     model: str
@@ -121,12 +122,14 @@ class Transcript:
     decoding: Decoding = Decoding()
     tables: dict[str, tuple[float, ...]] = field(default_factory=dict)
     unusual: tuple[str, ...] = ()
+    invariant: int = 0
 
     def __post_init__(self) -> None:
         for name in ("model", "gpu", "revision", "weights", "libraries", "transformers"):
             check_line(name, getattr(self, name))
         if catalog.is_path(self.gpu) or self.gpu.lower().endswith(".json"):
             raise BadValue(f"gpu must be a GPU's name, not the path {self.gpu!r:.60}")
+        check_range("invariant", self.invariant, 0, 1 << 16)
         if not self.prompt or not self.tokens:
             raise BadValue("expected at least one token in the prompt, and one generated token")
         if self.length > MOST_TOKENS:

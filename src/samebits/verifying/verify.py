@@ -157,7 +157,9 @@ class _Job:
         for dtype in ("fp16", "bf16", "fp32"):
             if dtype != transcript.dtype and model is not self.model:  # a caller's model cannot be loaded again
                 yield f"in {dtype}", {"dtype": dtype, "tables": {}}
-        for backend in ("cudnn", "flash", "efficient", "eager"):
+        if transcript.invariant:
+            yield "without sb.torch.invariant", {"invariant": 0}
+        for backend in () if transcript.invariant else ("cudnn", "flash", "efficient", "eager"):
             if (backend,) != (transcript.attention[:1] or ("cudnn",)):
                 yield f"with {backend} attention", {"attention": (backend,)}
         for card in cards_with_data():

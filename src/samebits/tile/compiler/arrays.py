@@ -73,8 +73,9 @@ def type_of(name: str, x: Any, dense: bool = False) -> ArrayType:
         check_dense(x, name)
         if x.is_neg():
             raise BadValue(f"{name} is a lazily negated view; call resolve_neg() on it")
-    if (format := format_of(x.dtype)) is None or format == FP64:
-        raise BadType(f"{name} is {type_name(x.dtype)}; kernels take float32, float16, bfloat16 and float8")
+    format: Any = "int32" if type_name(x.dtype) == "int32" else format_of(x.dtype)
+    if format is None or format == FP64:
+        raise BadType(f"{name} is {type_name(x.dtype)}; kernels take float32, float16, bfloat16, float8 and int32")
     if len(shape := tuple(x.shape)) > MAX_DIMENSIONS or max(shape, default=0) > MAX_INDEX:
         raise BadValue(f"{name} has shape {shape}; the limit is {MAX_DIMENSIONS} dimensions of {MAX_INDEX:,} each")
     if dense:
@@ -93,6 +94,7 @@ def copies_needed(program: Program) -> dict[int, ArrayType]:
     """Return the arrays that must be copied before a launch, by position, with the type that each copy must have.
 
     The GPU fetches only aligned data into shared memory, and multiplies 8-bit values only if K is contiguous.
+    A block with a `start` may begin anywhere, so its axis must not be the contiguous one.
     """
     wanted: dict[int, ArrayType] = {}
     for op in program.of_kind(MmaOp):
@@ -102,9 +104,17 @@ def copies_needed(program: Program) -> dict[int, ArrayType]:
                 row_major = given.layout != "column_major"
                 if x.format.itemsize == 1 and not placement.along_k(program, op, which):
                     row_major = not row_major
+                down, across = (each.start != 0 for each in x.window.ranges)
+                if across if row_major else down:
+                    if (down and across) or x.format.itemsize == 1:
+                        raise Misuse.at(x.line, "a shared tile may have a start on one axis only, and in fp8 not on K")
+                    row_major = not row_major
                 copy = given._replace(layout="row_major" if row_major else "column_major", aligned=True)
                 if wanted.setdefault(x.window.array, copy) != copy:
-                    raise Misuse.at(op.line, f"{given.name} is fp8, so every mma must use the same axis of it as K")
+                    reason = "may have a start on one axis only"
+                    if x.format.itemsize == 1:
+                        reason = "is fp8, so every mma must use the same axis of it as K"
+                    raise Misuse.at(op.line, f"{given.name} {reason}")
     return {number: type for number, type in wanted.items() if type != program.arrays[number]}
 
 

@@ -15,7 +15,19 @@ from samebits.tile.compiler.extents import extents
 from samebits.tile.compiler.placement import Fetch, Panels
 from samebits.tile.compiler.schedule import Schedule, Unfit, length_of
 from samebits.tile.compiler.writer import SourceWriter, boolean, comment, identifier
-from samebits.tile.language.ir import CarriedOp, CastOp, GeneratedOp, LoopOp, MmaOp, ReduceOp, StageOp, StoreOp, TileOp
+from samebits.tile.language.ir import (
+    LONG_ROW_LANES,
+    CarriedOp,
+    CastOp,
+    GeneratedOp,
+    LoopOp,
+    MemoryOp,
+    MmaOp,
+    ReduceOp,
+    StageOp,
+    StoreOp,
+    TileOp,
+)
 from samebits.tile.language.program import Program
 
 _SPARE_REGISTERS = 26  # for addresses, counters and temporary values
@@ -29,6 +41,7 @@ class Emitter(SourceWriter, abc.ABC):
         header: The file in targets/include that the kernel includes.
         caveat: What has not been checked about this target, for warnings.
         lanes: The threads in a warp.
+        row_lanes: The lanes that share a row of a tile.
         slab: The rows that one warp's matrix instruction covers.
         down: How many warps share out the tile's rows.
         across: How many warps share out its columns.
@@ -43,11 +56,14 @@ class Emitter(SourceWriter, abc.ABC):
     header: ClassVar[str]
     caveat: ClassVar[str] = ""
     lanes: ClassVar[int] = 32
-    slab: ClassVar[int] = 16
+    slab: int = 16
+    row_lanes: int = 4
 
     def __init__(self, program: Program, schedule: Schedule, shared_limit: int) -> None:
         super().__init__(program)
         self.schedule, self.shared_limit, self.threads = schedule, shared_limit, self.lanes * schedule.warps
+        if program.has_long_rows:
+            self.row_lanes, self.slab = LONG_ROW_LANES, self.lanes // LONG_ROW_LANES
         self.down = self.warps_down()
         self.across = schedule.warps // self.down
         if schedule.blocks > 1 and self.instruction != "wgmma":
@@ -108,10 +124,11 @@ class Emitter(SourceWriter, abc.ABC):
             raise Unfit(f"it needs about {needed} registers a thread, and {self.schedule.warps} warps get {registers}")
 
     def counts(self, op: TileOp) -> tuple[int, int]:
-        """Return how many of a tile's rows and columns one thread holds. Four lanes share each row."""
+        """Return how many of a tile's rows and columns one thread holds."""
         down, across = op.shape
         columns = length_of(across, self.schedule) // (self.across if across == "columns" else 1)
-        return 1 if down == 1 else self.schedule.rows // self.down // (self.lanes // 4), max(1, columns // 4)
+        rows = self.schedule.rows // self.down // (self.lanes // self.row_lanes)
+        return 1 if down == 1 else rows, max(1, columns // self.row_lanes)
 
     def packed(self, op: TileOp) -> bool:
         """Return whether a tile keeps two elements in each register."""
@@ -243,9 +260,13 @@ class Emitter(SourceWriter, abc.ABC):
         array = self.program.arrays[store.window.array]
         return array.aligned and array.layout == "row_major" and store.shape[1] != 1
 
+    def places(self, op: MemoryOp) -> str:
+        """Return a lambda that gives the array indices of each of a window's elements."""
+        dimensions = max(1, self.program.arrays[op.window.array].dimensions)
+        return f"EACH {{ return Place<{dimensions}>{self.place(op.window)}; }}"
+
     def store(self, op: StoreOp) -> None:
-        (rows, columns), array = self.counts(op), self.program.arrays[op.window.array]
-        place = f"EACH {{ return Place<{max(1, array.dimensions)}>{self.place(op.window)}; }}"
+        (rows, columns), place = self.counts(op), self.places(op)
         call = f"store<{rows}, {columns}, {boolean(self.in_pairs(op))}>({self.array(op.window.array)}, {place}, "
         self.write_call(call, op.inputs[0], narrowed=True)
 
@@ -293,7 +314,8 @@ class Emitter(SourceWriter, abc.ABC):
         """The source that comes before the kernel, and the kernel's body."""
         self.kernel()
         title = comment(f"{self.program.name}, from samebits.tile{f': {self.caveat}' if self.caveat else ''}")
-        before = title, *self.constants(), f'#include "{self.header}"\n', *self.definitions.values()
+        layout = ["#define LONG_ROWS"] if self.program.has_long_rows else []
+        before = title, *layout, *self.constants(), f'#include "{self.header}"\n', *self.definitions.values()
         return "\n".join(before) + "\n", "\n".join(self.lines) + "\n"
 
     def source(self) -> str:

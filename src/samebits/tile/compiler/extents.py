@@ -49,7 +49,7 @@ def extents(program: Program, shapes: Sequence[Sequence[int]]) -> Extents:
 def _integers(x: object) -> Iterator[Expression]:
     """Yield the indices that are computed in an operation's attributes. For a block, that is its first index."""
     if isinstance(x, Range) and isinstance(x.extent, int):
-        yield "*", x.block, x.extent
+        yield x.first
     elif isinstance(x, tuple) and x and x[0] in INDEX_OPERATORS:
         yield x
     elif isinstance(x, tuple):
@@ -60,6 +60,10 @@ def _bounds_of(x: Expression, bounds: Mapping[Expression, tuple[int, int]], line
     """Return the least and greatest value of an expression, given those of its variables. Refuse an overflow."""
     if isinstance(x, int):
         return x, x
+    if x[0] == "read":
+        for each in x[2]:
+            _bounds_of(each, bounds, line)
+        return -MAX_INDEX, MAX_INDEX  # `tile.read` clamps it at once
     if x[0] not in INDEX_OPERATORS:
         return bounds[x]
     left, (low, high) = _bounds_of(x[1], bounds, line), _bounds_of(x[2], bounds, line)

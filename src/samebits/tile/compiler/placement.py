@@ -28,7 +28,8 @@ def held(program: Program) -> frozenset[TileOp]:
             readers = set().union(*(statements[user] for user in users))
             reused = len(readers) > 1 or any(user.shape != op.shape or user.loop is not op.loop for user in users)
             needed_whole = any(isinstance(user, MmaOp | EndOp) for user in users)
-            if needed_whole or (reused and not isinstance(op, ir.GeneratedOp)):
+            is_read_in_runs = isinstance(op, ir.LoadOp) and ir.is_long(op.shape[1])
+            if needed_whole or is_read_in_runs or (reused and not isinstance(op, ir.GeneratedOp)):
                 found.add(op)
             else:
                 statements[op] = readers

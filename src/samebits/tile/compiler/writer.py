@@ -94,6 +94,8 @@ class SourceWriter:
             return self._integers[x]
         if x[0] == "size":
             return f"{self.array(x[1])}.size[{x[2]}]"
+        if x[0] == "read":
+            return f"integer_at({self.array(x[1])}, {{{', '.join(map(self.integer, x[2])) or 0}}})"
         if x[0] not in INDEX_OPERATORS:
             return {"batch": f"batch{x[1]}", "step": "step", "band": f"(grid.row / {x[1]})"}[x[0]]
         left, right = self.integer(x[1]), self.integer(x[2])
@@ -102,7 +104,8 @@ class SourceWriter:
     def start(self, span: Range, prefix: str) -> str:
         """Return a span's first index: in the block's whole tile if `prefix` is "grid.", or this warp's if "warp_"."""
         if isinstance(span.extent, int):
-            return "0" if span.block == 0 else f"{self.integer(span.block)} * {span.extent}"
+            first = "0" if span.block == 0 else f"{self.integer(span.block)} * {span.extent}"
+            return first if span.start == 0 else f"{first} + {self.integer(span.start)}"
         return prefix + span.extent.removesuffix("s")
 
     def corner(self, window: Window, prefix: str = "grid.") -> list[str]:

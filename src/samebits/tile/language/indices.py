@@ -10,7 +10,7 @@ from samebits.tile.language.expressions import INDEX_OPERATORS, MAX_INDEX, Expre
 from samebits.tile.language.ir import IndexOp, Range
 from samebits.tile.language.tracing import Traced, Value, current, misuse
 
-_MAX_TERMS = 64
+_MAX_TERMS, _MAX_DEPTH = 256, 64
 _FLOAT_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {"+": add, "-": sub, "*": mul, "/": truediv}
 
 
@@ -30,8 +30,8 @@ def combined(operator: str, x: object, y: object) -> "Index":
         raise misuse("this divides by zero")
     if isinstance(left, int) and isinstance(right, int):
         return Index(expression(INDEX_OPERATORS[operator](left, right)))
-    if len(list(variables((left, right)))) > _MAX_TERMS or _depth((left, right)) > _MAX_TERMS:
-        raise misuse(f"an integer expression may have at most {_MAX_TERMS} terms")
+    if len(list(variables((left, right)))) > _MAX_TERMS or _depth((left, right)) > _MAX_DEPTH:
+        raise misuse(f"an integer expression may have at most {_MAX_TERMS} terms, nested {_MAX_DEPTH} deep")
     return Index((operator, left, right))
 
 

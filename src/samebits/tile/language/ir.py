@@ -14,6 +14,15 @@ Extent: TypeAlias = Literal["rows", "columns"] | int
 TileShape: TypeAlias = tuple[Extent, Extent]
 Element: TypeAlias = Format | Literal["int32", "bool"]
 
+MAX_BLOCK = 256
+LONG_BLOCKS = (512, 1024, 2048)
+LONG_ROW_LANES, LONG_RUN = 32, 8
+"""The columns of a long block are dealt to this many lanes, in runs of this many."""
+
+
+def is_long(extent: Extent) -> bool:
+    return isinstance(extent, int) and extent > MAX_BLOCK
+
 
 class Line(NamedTuple):
     """A line of the kernel's Python source."""
@@ -24,10 +33,16 @@ class Line(NamedTuple):
 
 
 class Range(NamedTuple):
-    """Consecutive indices: the tile's rows or columns, or `extent` indices that start at `block * extent`."""
+    """Consecutive indices: the tile's rows or columns, or `extent` indices from `start + block * extent` on."""
 
     extent: Extent
     block: Expression = 0
+    start: Expression = 0
+
+    @property
+    def first(self) -> Expression:
+        """The first index of a block."""
+        return ("+", ("*", self.block, self.extent), self.start)
 
 
 class Window(NamedTuple):

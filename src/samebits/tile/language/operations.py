@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from samebits.base.wording import listed
 from samebits.formats.format import BF16, FP16, FP32
 from samebits.plans.call import FP8_FORMATS
 from samebits.tile.language import ir
+from samebits.tile.language.expressions import reads_memory
 from samebits.tile.language.indices import Index, Span, combined, expression, range_of
 from samebits.tile.language.program import Grid
 from samebits.tile.language.tiles import GlobalTile, SharedTile, Tile, constant, elementwise, register_format, shown
 from samebits.tile.language.tracing import Value, current, misuse
-
-MAX_BLOCK = 256
 
 
 def grid(*batches: Index | int, rows: Index | int, columns: Index | int | None = None) -> tuple[Any, ...]:
@@ -42,17 +42,21 @@ def grid(*batches: Index | int, rows: Index | int, columns: Index | int | None =
     sizes = Grid(tuple(map(expression, batches)), expression(rows), None if columns is None else expression(columns))
     if tracer.grid or tracer.loop:
         raise misuse("a kernel has one grid; call tile.grid once, outside any loop")
+    if reads_memory(sizes):
+        raise misuse("the grid's sizes must be known before the kernel runs, so they cannot come from tile.read")
     tracer.grid = sizes
     found = *(Index(("batch", axis)) for axis, _ in enumerate(batches)), Span(ir.Range("rows"))
     return found if columns is None else (*found, Span(ir.Range("columns")))
 
 
-def block(index: Index | int, size: int) -> Span:
-    """Return the span of indices from `index * size` up to `(index + 1) * size`.
+def block(index: Index | int, size: int, start: Index | int = 0) -> Span:
+    """Return the span of `size` indices that begins at `start + index * size`.
 
     Args:
         index: Which block, counted from 0.
-        size: A Python integer that is a multiple of 16, up to 256.
+        size: A Python integer that is a multiple of 16, up to 256. A kernel with no `mma` may instead use only long
+            blocks, of 512, 1024 or 2048, which spread each row over 32 lanes and so read memory faster.
+        start: Where block 0 begins. It may be negative. A store's blocks must begin at 0.
 
     Example:
         >>> from samebits import tile
@@ -66,9 +70,34 @@ def block(index: Index | int, size: int) -> Span:
         >>> out.tolist()
         [[1.0, 2.0]]
     """
-    if type(size) is not int or size % 16 or not 0 < size <= MAX_BLOCK:
-        raise misuse(f"a block's size must be a Python integer, a multiple of 16 up to {MAX_BLOCK}, not {size!r:.40}")
-    return Span(ir.Range(size, expression(index)))
+    if type(size) is not int or size % 16 or not (0 < size <= ir.MAX_BLOCK or size in ir.LONG_BLOCKS):
+        sizes = f"a multiple of 16 up to {ir.MAX_BLOCK}, or else {listed(ir.LONG_BLOCKS)}"
+        raise misuse(f"a block's size must be a Python integer, {sizes}, not {size!r:.40}")
+    return Span(ir.Range(size, expression(index), expression(start)))
+
+
+def read(source: GlobalTile, least: Index | int, most: Index | int) -> Index:
+    """Read one element of an int32 array, for use as an index or as a number of steps.
+
+    Args:
+        source: The element, such as `lengths[batch]`.
+        least: A smaller value is raised to this.
+        most: A larger value is lowered to this. The two bounds show that no index can overflow.
+
+    Example:
+        >>> from samebits import tile
+        >>> @tile.kernel
+        ... def chosen_row(x, choice, out):
+        ...     rows, columns = tile.grid(rows=out.shape[0], columns=out.shape[1])
+        ...     tile.store(out[rows, columns], tile.load(x[tile.read(choice[0], 0, x.shape[0]), columns]))
+        >>> chosen_row(np.float32([[1, 2], [3, 4]]), np.int32([1]), out := np.zeros((1, 2), np.float32), gpu="h100")
+        >>> out.tolist()
+        [[3.0, 4.0]]
+    """
+    window = _window(source)
+    if window.ranges or source.dtype != "int32":
+        raise misuse(f"expected one element of an int32 array, such as lengths[batch], found {source!r}")
+    return combined("minimum", combined("maximum", Index(("read", window.array, window.indices)), least), most)
 
 
 def cdiv(x: Index | int, y: Index | int) -> Index:
@@ -243,6 +272,8 @@ def stage(source: GlobalTile) -> SharedTile:
     window = _window(source)
     if len(source.shape) != 2 or not any(isinstance(extent, int) for extent in source.shape):
         raise misuse(f"a shared tile must have two spans, at least one of them a block, not {shown(source.shape)}")
+    if any(map(ir.is_long, source.shape)):
+        raise misuse(f"a shared tile's blocks may have at most {ir.MAX_BLOCK} indices, not {shown(source.shape)}")
     if source.dtype not in (FP16, BF16, *FP8_FORMATS):
         raise misuse(f"a shared tile must be fp16, bf16 or fp8, which mma takes, not {source.dtype}")
     op = current().add(ir.StageOp((), source.shape, source.dtype, window))
@@ -293,6 +324,8 @@ def _check_written_once(window: ir.Window) -> None:
     for index, words in required.items():
         if index not in given:
             raise misuse(f"a store's index must include {words}, unmodified, or an element would be written twice")
+    if any(x.start != 0 for x in window.ranges):
+        raise misuse("a store's blocks must begin at 0; pass a view of the part to write")
     if any(x not in required and not (isinstance(x, int) and x >= 0) for x in given):
         raise misuse("a store's index may hold only what tile.grid returned, the loop's counter, and constants >= 0")
 

@@ -10,7 +10,7 @@ from samebits.base.errors import BadValue
 from samebits.base.wording import printable
 from samebits.formats.format import Format
 from samebits.tile.language.expressions import Expression, variables
-from samebits.tile.language.ir import EndOp, Line, StoreOp, TileOp
+from samebits.tile.language.ir import EndOp, Line, StoreOp, TileOp, is_long
 
 ArrayLayout: TypeAlias = Literal["row_major", "column_major", "strided"]
 AnyOp = TypeVar("AnyOp", bound=TileOp)
@@ -30,10 +30,14 @@ class ArrayType(NamedTuple):
     16-byte boundary."""
 
     name: str
-    format: Format
+    format: Format | Literal["int32"]
     dimensions: int
     layout: ArrayLayout = "row_major"
     aligned: bool = True
+
+    @property
+    def itemsize(self) -> int:
+        return self.format.itemsize if isinstance(self.format, Format) else 4
 
 
 class Grid(NamedTuple):
@@ -60,6 +64,11 @@ class Program:
     def outputs(self) -> frozenset[int]:
         """The positions in `arrays` of those that the program writes."""
         return frozenset(op.window.array for op in self.of_kind(StoreOp))
+
+    @functools.cached_property
+    def has_long_rows(self) -> bool:
+        """Whether its blocks are long ones. Each row of its tiles is then spread over 32 lanes, and not 4."""
+        return any(is_long(op.shape[1]) for op in self.ops)
 
     @functools.cached_property
     def bands(self) -> frozenset[tuple[Any, ...]]:

@@ -248,7 +248,8 @@ class Tile(Value):
         """Return the sum of each row, as a rows x 1 tile. The columns must be a `tile.block`.
 
         The order is fixed. Pairs of columns (fours on AMD) are dealt in turn to four lanes, and each lane adds its own
-        from left to right. The result is (lane 0 + lane 1) + (lane 2 + lane 3).
+        from left to right. The result is (lane 0 + lane 1) + (lane 2 + lane 3). In a long block, runs of eight are
+        dealt to 32 lanes on every GPU, and neighbouring lanes' sums are added in pairs until one is left.
 
         Args:
             dim: Must be the last dimension.
@@ -299,6 +300,8 @@ class Tile(Value):
 
 def register_format(dtype: object) -> Format:
     """Return the format of a dtype, if registers can hold it."""
+    if isinstance(dtype, str) and dtype == "int32":
+        raise misuse("registers hold fp32, fp16 or bf16, not int32; tile.read takes one element of an int32 array")
     try:
         format = as_format(dtype)
     except SamebitsError as error:

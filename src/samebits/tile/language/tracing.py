@@ -16,7 +16,7 @@ from samebits.base.errors import SamebitsError
 from samebits.formats.format import FP32, Format, as_format
 from samebits.tile.language import loops
 from samebits.tile.language.expressions import Expression, variables
-from samebits.tile.language.ir import EndOp, Line, LoopOp, Range, StoreOp, TileOp, Window
+from samebits.tile.language.ir import EndOp, Line, LoopOp, Range, StoreOp, TileOp, Window, is_long
 from samebits.tile.language.program import AnyOp, ArrayType, Grid, Misuse, Program
 
 MAX_OPS = 2000
@@ -157,7 +157,13 @@ class Tracer:
         for one, other in itertools.combinations(stores, 2):
             if not _disjoint(one.window, other.window):
                 raise Misuse.at(other.line, f"this store could write where the one on line {one.line.number} does")
-        return Program(name, arrays, self.grid, _without_dead_code(self.ops, [*stores]))
+        program = Program(name, arrays, self.grid, _without_dead_code(self.ops, [*stores]))
+        for op in program.ops if program.has_long_rows else ():
+            if self.grid.columns is not None or not (op.shape[1] == 1 or is_long(op.shape[1])):
+                raise Misuse.at(
+                    op.line, "a kernel that has long blocks can have no short ones, and its grid no columns"
+                )
+        return program
 
 
 def _disjoint(one: Window, other: Window) -> bool:

@@ -35,7 +35,7 @@ def target_of(device: cuda.CudaGpu, instruction: str | None) -> Target:
 @functools.lru_cache(maxsize=512)
 def _load(device: cuda.CudaGpu, target: Target, program: Program, schedule: Schedule) -> tuple[Emitter, CudaFunction]:
     emitter = target.emitter(program, schedule)
-    code, early = target.compile(emitter.source()), target.instruction == "wgmma"
+    code, early = target.compile(emitter.source()), isinstance(emitter, WgmmaEmitter)
     function = CudaFunction(device, code, emitter.name, emitter.threads, emitter.shared, schedule.blocks, early)
     if isinstance(emitter, WgmmaEmitter) and function.registers < emitter.least_registers:  # it would hang
         raise Refused(f"the compiler gave {emitter.name} {function.registers} registers, not {emitter.least_registers}")

@@ -21,7 +21,7 @@ from samebits.scalar import approximate, maths
 from samebits.tile.compiler.extents import extents
 from samebits.tile.language import ir
 from samebits.tile.language.elementwise import FUNCTIONS
-from samebits.tile.language.expressions import evaluate, sizes
+from samebits.tile.language.expressions import Expression, evaluate, sizes
 from samebits.tile.language.program import Program
 from samebits.tile.targets.facts import INSTRUCTIONS, InstructionFacts
 from samebits.units import catalog
@@ -84,10 +84,13 @@ def _tiles(part: Part, band: int) -> Iterator[Part]:
 
 
 def _row_sums(x: Array, run: int) -> Array:
-    """Sum each row as a GPU does: four lanes take `run` columns each in turn, and their sums are added in pairs."""
-    terms = x.reshape(len(x), -1, 4, run).transpose(1, 3, 0, 2).reshape(-1, len(x), 4)
-    lanes = functools.reduce(np.add, terms)
-    return np.asarray((lanes[:, :1] + lanes[:, 1:2]) + (lanes[:, 2:3] + lanes[:, 3:]))
+    """Sum each row as a GPU does: some lanes take `run` columns each in turn, and their sums are added in pairs."""
+    count, run = (ir.LONG_ROW_LANES, ir.LONG_RUN) if ir.is_long(x.shape[1]) else (4, run)
+    terms = x.reshape(len(x), -1, count, run).transpose(1, 3, 0, 2).reshape(-1, len(x), count)
+    lanes: Array = functools.reduce(np.add, terms)
+    while lanes.shape[1] > 1:
+        lanes = lanes[:, ::2] + lanes[:, 1::2]
+    return lanes
 
 
 def _row_maxima(x: Array) -> Array:
@@ -125,7 +128,7 @@ class _TileRun:
             case ir.ConstantOp():
                 return np.full(self._shape(op), op.bits, np.uint32).view(np.float32)
             case ir.IndexOp():
-                return np.full((1, 1), evaluate(op.expression, self.known), np.int32)
+                return np.full((1, 1), self._integer(op.expression), np.int32)
             case ir.ArangeOp():
                 return self._indices(op.range).astype(np.int32).reshape(self._shape(op))
             case ir.CastOp():
@@ -145,7 +148,7 @@ class _TileRun:
             case ir.StoreOp():
                 self._write(op, inputs[0])
             case ir.LoopOp():
-                for step in range(evaluate(op.steps, self.known)):
+                for step in range(self._integer(op.steps)):
                     self.known["step", op.number] = step
                     self._body(op)
             case ir.EndOp():
@@ -154,17 +157,20 @@ class _TileRun:
                 raise NotImplementedError(f"the interpreter cannot run {type(op).__name__}")
         return None
 
+    def _integer(self, x: Expression) -> int:
+        return evaluate(x, self.known, self.arrays)
+
     def _shape(self, op: ir.TileOp) -> tuple[int, ...]:
         return tuple(x if isinstance(x, int) else len(getattr(self.part, x)) for x in op.shape)
 
     def _indices(self, span: ir.Range) -> Array:
         if isinstance(span.extent, int):
-            return evaluate(span.block, self.known) * span.extent + np.arange(span.extent)
+            return self._integer(span.first) + np.arange(span.extent)
         return self.part.rows if span.extent == "rows" else self.part.columns
 
     def _overlap(self, window: ir.Window) -> tuple[list[int], Any, Any]:
         """Return a window's shape, and two NumPy indices for its part inside the array: into it, and into the array."""
-        indices = [*(np.array([evaluate(x, self.known)]) for x in window.indices), *map(self._indices, window.ranges)]
+        indices = [*(np.array([self._integer(x)]) for x in window.indices), *map(self._indices, window.ranges)]
         shape = self.arrays[window.array].shape
         inside = [slice(*np.searchsorted(each, (0, size))) for each, size in zip(indices, shape, strict=True)]
         kept = [each[part] for each, part in zip(indices, inside, strict=True)]

@@ -24,6 +24,8 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
 
     If there is none, raise `Unfit` to say why.
     """
+    if program.has_long_rows:
+        return _for_long_rows(program, target)
     facts, stages = INSTRUCTIONS[target.instruction], program.of_kind(StageOp)
     widths = facts.columns if program.grid.columns is not None else (128,)
     if any(op.shape[placement.contiguous_axis(program, op)] == "columns" for op in stages):
@@ -49,6 +51,14 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     except Unfit as error:
         raise Unfit(f"{program.name} is too large for {target.architecture}: even with {_SMALLEST}, {error}") from None
     return iter([_SMALLEST])
+
+
+def _for_long_rows(program: Program, target: Target) -> Iterator[Schedule]:
+    """Each warp should have as few rows as it can, so that a few rows are still spread widely."""
+    schedules = [Schedule(16, 16, 1, warps, persistent=False) for warps in (16, 8, 4)]
+    if fitting := [each for each in schedules if _fits(program, target, each)]:
+        return iter(fitting)
+    raise Unfit(f"{program.name} is too large for {target.architecture}: its tiles need too many registers")
 
 
 def _rough_cost(target: Target, grid: Extents, schedule: Schedule) -> float:

@@ -51,7 +51,7 @@ class MetalEmitter(PipelinedEmitter):
         return f"words{number}"
 
     def _pointer(self, number: int) -> str:
-        pointer = f"device int{8 * self.program.arrays[number].format.itemsize}_t*"
+        pointer = f"device int{8 * self.program.arrays[number].itemsize}_t*"
         return f"const {pointer}" if number in self.inputs else pointer
 
     # Expressions

@@ -9,7 +9,7 @@ from samebits.perf.chips import limits
 from samebits.perf.occupancy import most_registers
 from samebits.tile.compiler.placement import Fetch
 from samebits.tile.compiler.schedule import Schedule
-from samebits.tile.language.ir import LoopOp, MmaOp, StageOp
+from samebits.tile.language.ir import LoadOp, LoopOp, MemoryOp, MmaOp, StageOp, StoreOp, TileOp, is_long
 from samebits.tile.language.program import Program
 from samebits.tile.targets.nvidia import NvidiaEmitter, instruction_k, ptx_types
 
@@ -49,6 +49,26 @@ class MmaEmitter(NvidiaEmitter):
         self.write("const int warp = threadIdx.x / 32;")
         with self.tiles():
             self.compute()
+
+    def _in_runs(self, op: MemoryOp) -> bool:
+        """Whether a load or a store can move 16 bytes at once."""
+        array = self.program.arrays[op.window.array]
+        is_aligned = array.aligned and array.layout == "row_major"
+        return is_aligned and is_long(op.shape[1]) and op.window.ranges[-1].start == 0
+
+    def define(self, op: TileOp, source: TileOp | None) -> None:
+        if not (source is op and isinstance(op, LoadOp) and self._in_runs(op)):
+            return super().define(op, source)
+        arguments = f"{self.name_of(op)}, {self.array(op.window.array)}, {self.places(op)}"
+        return self.write(f"{self.declaration(op)};", f"load_runs({arguments});")
+
+    def store(self, op: StoreOp) -> None:
+        if not self._in_runs(op):
+            return super().store(op)
+        call = "store_runs<{}, {}>".format(*self.counts(op))
+        return self.write_call(
+            f"{call}({self.array(op.window.array)}, {self.places(op)}, ", op.inputs[0], narrowed=True
+        )
 
     def _tiles(self, fetch: Fetch) -> dict[StageOp, str]:
         ring = self.ring_of[fetch]

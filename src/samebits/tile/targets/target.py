@@ -100,7 +100,8 @@ class Target(NamedTuple):
                 raise Unavailable(f"{self.architecture} multiplies {listed(self.formats)}, not {op.element}")
         schedule = schedule if schedule.order else replace(schedule, order=self._default_order(schedule))
         if self.nvidia:
-            return (WgmmaEmitter if self.instruction == "wgmma" else MmaEmitter)(program, schedule, self.shared_limit)
+            has_loader = self.instruction == "wgmma" and not program.has_long_rows
+            return (WgmmaEmitter if has_loader else MmaEmitter)(program, schedule, self.shared_limit)
         if self.architecture == METAL:
             return MetalEmitter(placement.with_held_operands(program), schedule, self.shared_limit)
         return CdnaEmitter(placement.with_held_operands(program), schedule, self.shared_limit, self.architecture)

@@ -20,9 +20,15 @@ template <class Format> INLINE auto pair(float x, float y) {
 // of every sixteen, which is also how the instruction takes an operand.
 
 INLINE int lane() { return thread_index() % 64; }
+#ifdef LONG_ROWS  // each half of a wave then holds whole rows, and a thread eight columns of every 256
+#define row_of(r) ((r) * 2 * WARPS_DOWN + own_lane / 32)
+#define column_of(c) ((c) / 8 * 256 + (c) % 8 + own_lane % 32 * 8)
+INLINE float along_row(float x, int apart) { return from_bits(from_lane(to_bits(x), lane() ^ apart)); }
+#else
 #define row_of(r) ((r) * 16 * WARPS_DOWN + own_lane % 16)
 #define column_of(c) ((c) / 4 * 16 + (c) % 4 + own_lane / 16 * 4)
 INLINE float along_row(float x, int apart) { return from_bits(from_lane(to_bits(x), lane() ^ 16 * apart)); }
+#endif
 
 // With no branch, or each read would be awaited before the next starts.
 #define READ_IF(inside, address) read_global(inside ? address : (decltype(address))zeros())

@@ -2,6 +2,10 @@
 
 INLINE int floor_div(int x, int y) { return y ? x / y - (x % y != 0 && (x < 0) != (y < 0)) : 0; }
 
+struct int32 {
+  using Word = int;
+};
+
 template <int N> struct Place {
   int at[N];
 };

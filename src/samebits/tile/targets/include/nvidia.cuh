@@ -74,11 +74,18 @@ using e5m2 = e4m3;
 
 template <class Format> INLINE auto pair(float x, float y) { return Format::pair(x, y); }
 
-// A warp holds slabs of 16 rows. A thread has two rows of each slab, and two columns of every eight.
-
 INLINE int lane() { return threadIdx.x % 32; }
+
+#ifdef LONG_ROWS
+// A warp holds whole rows. A thread has eight columns of every 256.
+INLINE int row_of(int r) { return r * WARPS_DOWN; }
+INLINE int column_of(int c) { return c / 8 * 256 + c % 8 + lane() * 8; }
+#else
+// A warp holds slabs of 16 rows. A thread has two rows of each slab, and two columns of every eight.
 INLINE int row_of(int r) { return r / 2 * 16 * WARPS_DOWN + r % 2 * 8 + lane() / 4; }
 INLINE int column_of(int c) { return c / 2 * 8 + c % 2 + lane() % 4 * 2; }
+#endif
+
 INLINE float along_row(float x, int apart) { return __shfl_xor_sync(~0u, x, apart); }
 
 #define READ_IF(inside, address) (inside ? *address : 0)

@@ -10,10 +10,15 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("clang loop unroll(full)")
-// A thread's rows r and columns c. It has one row of each slab of 8, and two columns of every eight.
+// A thread's rows r and columns c.
 #define EACH(R, C) UNROLLED for (int c = 0; c < C; c++) UNROLLED for (int r = 0; r < R; r++)
+#ifdef LONG_ROWS  // a SIMD-group holds whole rows, and a thread eight columns of every 256
+#define row_of(r) ((r) * WARPS_DOWN)
+#define column_of(c) ((c) / 8 * 256 + (c) % 8 + lane * 8)
+#else  // a thread has one row of each slab of 8, and two columns of every eight
 #define row_of(r) ((r) * 8 * WARPS_DOWN + (lane >> 2 & 4) + (lane >> 1 & 3))
 #define column_of(c) ((c) / 2 * 8 + (c) % 2 + (lane >> 1 & 4) + (lane & 1) * 2)
+#endif
 
 namespace samebits {
 
@@ -52,6 +57,11 @@ template <class Format, class Pointer, int N> INLINE float read_at(Array<Format,
   return offset < 0 ? 0.0f : Format::value(as_type<typename Format::Word>(x.data[offset]));
 }
 
+template <class Pointer, int N> INLINE int integer_at(Array<int32, Pointer, N> x, Place<N> place) {
+  const long offset = offset_of(x, place);
+  return offset < 0 ? 0 : as_type<int>(x.data[offset]);
+}
+
 template <class Format, class Pointer, int N>
 INLINE void write_at(Array<Format, Pointer, N> x, Place<N> place, float value) {
   const long offset = offset_of(x, place);
@@ -76,10 +86,15 @@ template <class T, int R, int C> struct Tile {
 
 template <bool SUM> INLINE float joined(float x, float y) { return SUM ? x + y : maximum(x, y); }
 
-// Of the four lanes that share a row.
+// Of the lanes that share a row.
 template <bool SUM> INLINE float along_row(float x) {
+#ifdef LONG_ROWS
+  UNROLLED for (int apart = 1; apart < 32; apart *= 2) x = joined<SUM>(x, metal::simd_shuffle_xor(x, ushort(apart)));
+  return x;
+#else
   x = joined<SUM>(x, metal::simd_shuffle_xor(x, ushort(1)));
   return joined<SUM>(x, metal::simd_shuffle_xor(x, ushort(8)));
+#endif
 }
 
 // Threadgroup memory. A tile is LINES runs of LENGTH elements, which start PITCH apart.

@@ -29,6 +29,10 @@ template <class Format, int N, int UNIT> struct Array {
   INLINE float read(Place<N> place) const { return Format::value(READ_IF(has(place), address(place))); }
 };
 
+template <int N, int UNIT> INLINE int integer_at(const Array<int32, N, UNIT>& array, Place<N> place) {
+  return READ_IF(array.has(place), array.address(place));
+}
+
 // The grid. A cluster takes tiles of the order in turn with the others. Where the work grows with the row, a FOLDED
 // grid gives it a low tile and a high one together.
 
@@ -61,7 +65,13 @@ template <class Order> struct Grid {
   }
 };
 
-// Registers. Four lanes share a row.
+// Registers
+
+#ifdef LONG_ROWS
+constexpr int ROW_LANES = 32;
+#else
+constexpr int ROW_LANES = 4;
+#endif
 
 template <class T, int R, int C> struct Tile {
   T at[R][C];
@@ -77,6 +87,7 @@ template <class T, int R, int C> struct Tile {
 template <class Format, int R, int C> struct Packed {
   unsigned at[R][C / 2];
 
+  INLINE Packed() {}
   template <class F> INLINE Packed(F value) {
     UNROLLED for (int c = 0; c < C; c += 2) UNROLLED for (int r = 0; r < R; r++) at[r][c / 2] =
         pair<Format>(value(r, c), value(r, c + 1));
@@ -88,7 +99,7 @@ template <int R, int C, class Join, class F> INLINE Tile<float, R, 1> reduced(Jo
   Tile<float, R, 1> total(value);
   UNROLLED for (int c = 1; c < C; c++) UNROLLED for (int r = 0; r < R; r++) total.at[r][0] =
       join(total(r, 0), value(r, c));
-  UNROLLED for (int apart = 1; apart < 4; apart *= 2) UNROLLED for (int r = 0; r < R; r++) total.at[r][0] =
+  UNROLLED for (int apart = 1; apart < ROW_LANES; apart *= 2) UNROLLED for (int r = 0; r < R; r++) total.at[r][0] =
       join(total(r, 0), along_row(total(r, 0), apart));
   return total;
 }

@@ -1,0 +1,151 @@
+"""Hand PyTorch's operators to the invariant kernels.
+
+The kernels stand under a dispatch key of our own, above autograd, which only a thread inside `invariant` has. So other
+threads and all later code are untouched, and an operator that is invariant as it is never enters Python.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from samebits.torch.building import is_building_a_model
+from samebits.torch.invariance import attention, products, rows
+from samebits.torch.invariance.run import Invariance, Uncovered, current
+from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is_invariant_here
+from samebits.torch.mode import open_mode
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "linear": products.linear,
+    "mm": products.mm,
+    "mm.dtype": products.mm,
+    "bmm": products.bmm,
+    "bmm.dtype": products.bmm,
+    "mv": products.mv,
+    "dot": products.dot,
+    "addmm": products.addmm,
+    "baddbmm": products.baddbmm,
+    "_grouped_mm": products.grouped_mm,
+    "scaled_dot_product_attention": attention.scaled_dot_product_attention,
+    "layer_norm": rows.layer_norm,
+    "rms_norm": rows.rms_norm,
+    "softmax.int": functools.partial(rows.softmax, False),
+    "log_softmax.int": functools.partial(rows.softmax, True),
+    "sum.dim_IntList": functools.partial(rows.total, False),
+    "mean.dim": functools.partial(rows.total, True),
+}
+
+
+def _sort(x: Any, dim: int = -1, descending: bool = False) -> Any:
+    return torch.sort(x, stable=True, dim=dim, descending=descending)
+
+
+def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """Of equal values, take the first. So a router's ties fall the same way in any batch."""
+    if not (x.ndim and -x.ndim <= dim < x.ndim and 0 <= k <= x.shape[dim]):
+        return NotImplemented
+    return tuple(each.narrow(dim, 0, k).contiguous() for each in _sort(x, dim, largest))
+
+
+def _logsumexp(x: Any, dims: Sequence[int], keepdim: bool = False) -> Any:
+    if not (x.ndim and x.numel() and dims and x.is_floating_point()):
+        return NotImplemented
+    top = x.detach().amax(dims, keepdim=True)
+    top = top.masked_fill(top.abs() == math.inf, 0)
+    found = (x - top).exp().sum(dims, keepdim=True).log() + top
+    return found if keepdim else found.squeeze(dims)
+
+
+REWRITTEN: dict[str, Callable[..., Any]] = {"sort": _sort, "topk": _topk, "logsumexp": _logsumexp}
+"""These are built of other operators, which are invariant or are made so."""
+
+
+@functools.cache
+def key() -> SpareKey:
+    found = SpareKey(INVARIANT_KEY)
+    for name in (*KERNELS, *REWRITTEN):
+        packet, _, overload = name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        found.aten.impl(name, functools.partial(_replaced, name, operator), with_keyset=True)
+    return found
+
+
+def is_for_the_gpu(run: Invariance, name: str, tensors: Sequence[Any]) -> bool:
+    """Whether a call is part of a forward pass on the GPU, be that real or reproduced."""
+    is_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+    if is_backward or not tensors or not all(x.numel() and not x.is_meta for x in tensors):
+        return False
+    if not tensors[0].is_cpu:
+        return True
+    mode = open_mode()
+    if mode.is_on_host(tensors) if mode else is_building_a_model():
+        return False
+    if run.gpu is None and tensors[0].is_floating_point():
+        run._warn(f"{name} ran on CPU tensors, which need a GPU's name, as in invariant(gpu='h100')")
+    return run.gpu is not None
+
+
+def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[[], Any], stock: Any) -> Any:
+    """Return our result with the gradient of PyTorch's, or else PyTorch's result with a warning.
+
+    Args:
+        ours: Computes the result. It may raise `Uncovered`, or return NotImplemented if PyTorch may go on in silence.
+        stock: Computes PyTorch's result.
+    """
+    try:
+        _check_plain(tensors)
+        with ourselves(), torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+            result = ours()
+    except Uncovered as reason:
+        with key().excluded():
+            result = stock()  # which raises PyTorch's own error for bad arguments
+        run._warn(f"{name} was left to PyTorch, since {reason}")
+        return result
+    if result is NotImplemented:
+        return stock()
+    run.operators[name] += 1
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return result
+    with ourselves():
+        with_gradient = stock()
+        with_gradient.data.copy_(result)  # which autograd does not count as a change
+    return with_gradient
+
+
+@contextlib.contextmanager
+def ourselves() -> Iterator[None]:
+    """Keep our own work from this key and from any mode. Outside the kernels it is exact on every device."""
+    with key().excluded(), _disable_current_modes():
+        yield
+
+
+def _check_plain(tensors: Sequence[Any]) -> None:
+    for x in tensors:
+        is_special = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_nested
+        if is_special or x.layout != torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(x):
+            raise Uncovered("only plain, dense tensors are covered")
+        if x.device != tensors[0].device:
+            raise Uncovered("its operands are on several devices")
+        if x.dtype not in rows.FLOATS and (x is tensors[0] or x.is_floating_point()):
+            raise Uncovered(f"{x.dtype} is not covered")
+
+
+def _replaced(name: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def stock() -> Any:
+        if not is_invariant_here():  # it was left to PyTorch, so `reproduce` must get the chance to route it
+            return operator(*args, **kwargs)
+        return operator.redispatch(keys.remove(key().key), *args, **kwargs)
+
+    run, tensors, short = current(), [x for x in args if isinstance(x, torch.Tensor)], name.partition(".")[0]
+    if not run or is_autocast_pending(operator.name(), keys) or not is_for_the_gpu(run, short, tensors):
+        return stock()
+    if name in REWRITTEN:
+        result = REWRITTEN[name](*args, **kwargs)
+        return stock() if result is NotImplemented else result
+    if not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+        return stock()
+    return computed(run, short, tensors, lambda: KERNELS[name](*args, **kwargs), stock)

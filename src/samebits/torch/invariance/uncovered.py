@@ -1,0 +1,83 @@
+"""Name each operator that runs under `invariant`, and is neither invariant as it is nor made so."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from samebits.torch import moving
+from samebits.torch.invariance import operators
+from samebits.torch.invariance.run import current, may_wait
+from samebits.torch.keys import INVARIANT_KEY, has_kernel
+
+# These compare, select or draw, or sum over the whole batch, where there is nothing for a sequence to keep.
+_HARMLESS = moving.names(
+    """
+    amax amin aminmax max min cummax cummin sort _unique2 unique_dim unique_consecutive bincount histc arange linspace
+    _local_scalar_dense item allclose _assert_async _assert_tensor_metadata record_stream is_pinned _pin_memory
+    nll_loss_forward nll_loss2d_forward mse_loss sum.default mean.default is_same_size is_set_to _reshape_alias
+    floor_divide rand randn rand_like randn_like randint randperm uniform normal exponential multinomial
+    index_copy
+    """
+)
+_ELEMENTWISE = moving.names("gelu glu leaky_relu hardswish hardtanh log_sigmoid_forward _prelu_kernel polar")
+_OPTIMISERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_amp_")
+_OTHER_SPACES = ("prim", "prims", "profiler", "samebits")  # these compute nothing, or are invariant by design
+_WHOLE_IN_FLOAT32 = 2**24
+
+_lock = threading.Lock()
+_known: set[str] = {f"aten::{name}" for name in (*operators.KERNELS, *operators.REWRITTEN)}
+
+
+def watch() -> None:
+    """Put a kernel before each such operator that PyTorch has by now, including those of other libraries."""
+    with _lock:
+        for full_name in set(torch._C._dispatch_get_all_op_names()) - _known:
+            _known.add(full_name)
+            space, _, own = full_name.partition("::")
+            is_composite = has_kernel(full_name, "CompositeImplicitAutograd") and not has_kernel(full_name, "CUDA")
+            if is_composite or space in _OTHER_SPACES:
+                continue
+            name, _, overload = own.partition(".")
+            operator = getattr(getattr(getattr(torch.ops, space), name, None), overload or "default", None)
+            if operator and not (space == "aten" and _is_invariant(operator)):
+                _library(space).impl(own, functools.partial(_watched, operator), with_keyset=True)
+
+
+@functools.cache
+def _library(space: str) -> Any:
+    library: Any = torch.library.Library
+    return library(space, "IMPL", INVARIANT_KEY)
+
+
+def _is_invariant(operator: Any) -> bool:
+    """Whether its results cannot depend on the other sequences, in any call."""
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    if name.startswith(_OPTIMISERS) or _HARMLESS & {name, operator.__name__}:
+        return True
+    is_exact = name in moving.COPIES or name in moving.COMPARES or torch.Tag.inplace_view in operator.tags
+    return is_exact or torch.Tag.pointwise in operator.tags or name in _ELEMENTWISE or moving.only_moves(operator)
+
+
+def _watched(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with operators.key().excluded():
+        result = operator.redispatch(keys.remove(operators.key().key), *args, **kwargs)
+    run, name = current(), operator.overloadpacket.__name__
+    floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point()]
+    if run and operators.is_for_the_gpu(run, name, floats):
+        with operators.ourselves():
+            if moving.computes(operator, args, kwargs, result) and not _is_exact(name, args, result):
+                run._warn(f"{operator.__name__.removesuffix('.default')} has no invariant kernel")
+    return result
+
+
+def _is_exact(name: str, args: Sequence[Any], result: Any) -> bool:
+    """Whether the order of this sum is of no account: it counts, or it adds at most one term to each element."""
+    if name == "cumsum" and not result.is_floating_point():
+        return True
+    if name == "cumsum" and result.dtype == torch.float32 and may_wait():
+        return bool(((args[0] == args[0].round()) & (args[0] >= 0) & (result < _WHOLE_IN_FLOAT32)).all())
+    return name in ("index_add", "index_add_") and may_wait() and args[2].unique().numel() == args[2].numel()

@@ -1,0 +1,156 @@
+"""Whole models under `sb.torch.invariant`, and `check_invariance`."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import pytest
+
+import samebits as sb
+
+transformers = pytest.importorskip("transformers")
+
+import torch  # noqa: E402
+
+from tests.torch.architectures import DECODERS, ENCODERS, build, tokens  # noqa: E402
+
+EVERY = (
+    *("run", "batch size", "other rows", "right padding", "left padding"),
+    *("chunked prefill", "decoding", "static cache", "gradients"),
+)
+RESTING = ("qwen2", "qwen3", "phi3", "olmo2", "qwen2_moe", "qwen3_moe")  # like others here, and left to the GPU's tests
+
+
+@pytest.mark.parametrize("name", [name for name in (*DECODERS, *ENCODERS) if name not in RESTING])
+def test_every_invariance_holds_and_the_values_are_the_models(name):
+    model, x = build(name, torch.float16 if len(name) % 3 == 0 else torch.bfloat16), tokens(1, 60)
+    with torch.no_grad():
+        stock = model(x)[0]
+        with sb.torch.invariant("h100"):
+            ours, found = model(x)[0], sb.torch.check_invariance(model, tokens(2, 133))
+    assert found.held == (EVERY if name in DECODERS else (*EVERY[:5], "gradients")), found
+    assert (ours - stock).abs().mean() < 0.03 * stock.abs().mean()
+
+
+def test_the_check_names_what_breaks_a_stock_model():
+    with sb.torch.reproduce("h100"):
+        found = sb.torch.check_invariance(build("gpt2"))
+    assert not found
+    assert "run" in found.held
+    assert found.broken["left padding"].module == "transformer.wpe (Embedding)"
+    assert "left padding: 9" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "words"),
+    [
+        (print, None, "must be a torch.nn.Module"),
+        (torch.nn.ReLU(), None, "training mode"),
+        (torch.nn.ReLU().eval(), None, "inputs must be given"),
+        (torch.nn.ReLU().eval(), [1], "must be a tensor"),
+        (torch.nn.ReLU().eval(), torch.ones(1, 9), "at least 2 sequences"),
+        (torch.nn.Flatten(0).eval(), torch.ones(2, 9, 2), "batch as its first axis"),
+    ],
+)
+def test_bad_checks(model, inputs, words):
+    with pytest.raises(sb.SamebitsError, match=words):
+        sb.torch.check_invariance(model, inputs)
+
+
+def padded_batch():
+    x, mask = tokens(2, 50), torch.ones(2, 50, dtype=torch.long)
+    x[0, :9], mask[0, :9] = 1, 0
+    return x, mask
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("mixtral", {}),
+        ("gemma3_text", {"cache_implementation": "static"}),
+        ("mistral", {"prefill_chunk_size": 20}),
+        ("gpt2", {"use_cache": False}),
+    ],
+)
+def test_generate_gives_the_logits_of_one_sequences_prefill(name, how):
+    model, (x, mask) = build(name), padded_batch()
+    how = how | {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    with sb.torch.invariant("h100"), torch.no_grad():
+        made = model.generate(x, attention_mask=mask, **how)
+        assert torch.equal(torch.stack(made.logits, 1)[0], model(made.sequences[:1, 9:-1]).logits[0, -4:].float())
+
+
+@pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_gradients_are_close_to_pytorchs(checkpoints):
+    model, (x, mask) = build("llama", head_dim=32).train(), padded_batch()
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+
+    def gradients():
+        model.zero_grad()
+        model(x, attention_mask=mask, labels=x.masked_fill(mask.cumsum(1) < 2, -100), use_cache=False).loss.backward()
+        return torch.cat([each.grad.flatten().float() for each in model.parameters()])
+
+    stock = gradients()
+    with sb.torch.invariant("h100"):
+        ours = gradients()
+    assert (ours - stock).norm() < 0.05 * stock.norm()
+
+
+def holed(model, x, mask):
+    return model(x, attention_mask=mask.roll(5, 1))
+
+
+def packed(model, x, mask):
+    return model(x, position_ids=torch.arange(50)[None] % 20, use_cache=False)
+
+
+def padded(model, x, mask):
+    return model(x, attention_mask=mask)
+
+
+@pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
+@pytest.mark.parametrize(
+    ("name", "changes", "call", "words"),
+    [
+        ("qwen2", {}, holed, "padding between its tokens"),
+        ("qwen2", {}, packed, "packed into one row"),
+        ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, padded, "dynamic"),
+        ("gptj", {"rotary_dim": 16}, padded, "left padding changes its bits"),
+        ("mamba", {"state_size": 4}, padded, "convolution has no invariant kernel"),
+    ],
+)
+def test_what_cannot_be_mended_is_named(name, changes, call, words):
+    model = build(name, **changes)
+    with warnings.catch_warnings(record=True) as given, sb.torch.invariant("h100") as run, torch.no_grad():
+        warnings.simplefilter("always")
+        call(model, *padded_batch())
+    assert words in str(run)
+    assert any(words in str(each.message) for each in given)
+
+
+def test_transformers_is_restored():
+    before = dict(vars(transformers.PreTrainedModel)), dict(vars(transformers.AttentionInterface))
+    with pytest.raises(KeyError), sb.torch.invariant("h100"):
+        raise KeyError
+    assert (dict(vars(transformers.PreTrainedModel)), dict(vars(transformers.AttentionInterface))) == before
+
+
+@pytest.mark.filterwarnings("ignore:not invariant. cumsum")
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("mixtral", {}), ("gemma2", {"do_sample": True, "top_p": 0.9, "cache_implementation": "static"})],
+)
+def test_a_transcript_verifies_and_an_altered_one_is_refuted(name, how, monkeypatch):
+    monkeypatch.setattr("samebits.verifying.invariant._CHUNK", 22)
+    model, (x, mask) = build(name), padded_batch()
+    with sb.torch.invariant("h100"):
+        torch.manual_seed(1)
+        made = sb.transcribe(model, x, mask, min_new_tokens=7, max_new_tokens=7, **how)[0]
+    assert (made.invariant, made.unusual) == (1, ())
+    assert sb.verify(sb.Transcript.from_data(made.as_data()), model=model).verdict == "verified"
+    moved = (*made.logprobs[:5], float(np.nextafter(np.float32(made.logprobs[5]), np.float32(0))), made.logprobs[6])
+    found = sb.verify(dataclasses.replace(made, logprobs=moved), model=model)
+    assert (found.verdict, found.departure.step) == ("refuted", 5)
+    assert "newer samebits" in str(sb.verify(dataclasses.replace(made, invariant=2), model=model))
