@@ -12,7 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import samebits as sb
 
 NAME, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-PROMPTS = ["The capital of France is", "Name a colour that you like:"]
+PROMPTS = [
+    "Go on counting: " + ", ".join(map(str, range(1, 36))) + ". A story about the last number:",
+    "Name a colour:",
+]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -1,10 +1,13 @@
 import importlib.util
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import samebits as sb
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,6 +38,20 @@ def test_distilgpt2_parts_in_its_first_product(torch):
     out = printed("distilgpt2.py", needs="transformers")
     assert re.findall(r"37 products emulated as (\w+)", out) == ["h100", "a100", "mi300x"]
     assert out.count("they part in transformer.h.0.attn.c_attn") == 2
+
+
+def test_the_rl_steps_trainer_agrees_with_its_sampler(torch):
+    """The whole example takes minutes on a CPU, so its sampler and trainer get a small model here."""
+    pytest.importorskip("transformers")
+    from tests.torch.architectures import build, tokens
+
+    model, x = build("qwen2"), tokens(2, 9)
+    inputs = {"input_ids": x, "attention_mask": (torch.arange(9) >= torch.tensor([[0], [4]])).long()}
+    sample_and_score = runpy.run_path(str(ROOT / "examples" / "rl_step.py"))["sample_and_score"]
+    with sb.torch.invariant("h100"):
+        _, sampled, trained = sample_and_score(model, inputs)
+    assert trained.requires_grad
+    assert torch.equal(trained, sampled)
 
 
 def test_swiglu_runs_and_is_the_one_in_the_docs():

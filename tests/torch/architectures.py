@@ -41,7 +41,12 @@ DECODERS = {
     | {"num_key_value_heads": 2, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
     | {"num_experts_per_tok": 2, "moe_intermediate_size": 40},
 }
-ENCODERS = {"bert": {}, "roberta": {}, "modernbert": {"local_attention": 32, "cls_token_id": 2, "sep_token_id": 3}}
+ENCODERS = {
+    "esm": {"position_embedding_type": "rotary"},
+    "bert": {},
+    "roberta": {},
+    "modernbert": {"local_attention": 32, "cls_token_id": 2, "sep_token_id": 3},
+}
 
 
 def build(name, dtype=torch.bfloat16, device="cpu", **changes):

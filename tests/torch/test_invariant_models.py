@@ -41,6 +41,10 @@ def test_the_check_names_what_breaks_a_stock_model():
     assert "left padding: 9" in str(found)
 
 
+def test_a_trial_that_the_model_refuses_is_reported():
+    assert "the model raised" in sb.torch.check_invariance(build("bloom"), tokens(2, 8)).untried["static cache"]
+
+
 @pytest.mark.parametrize(
     ("model", "inputs", "words"),
     [
@@ -117,7 +121,7 @@ def padded(model, x, mask):
         ("qwen2", {}, holed, "padding between its tokens"),
         ("qwen2", {}, packed, "packed into one row"),
         ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, padded, "dynamic"),
-        ("gptj", {"rotary_dim": 16}, padded, "left padding changes its bits"),
+        ("gptj", {"rotary_dim": 16}, padded, "left padding may change its bits"),
         ("mamba", {"state_size": 4}, padded, "convolution has no invariant kernel"),
     ],
 )

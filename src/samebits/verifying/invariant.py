@@ -15,7 +15,8 @@ def logits_in_chunks(model: Any, transcript: Transcript) -> Iterator[tuple[int, 
     """Yield the number of a step, with the logits of some steps from that one on. Call it inside `invariant`."""
     parameters = inspect.signature(model.forward).parameters
     tokens, first = transcript.prompt + transcript.tokens[:-1], len(transcript.prompt) - 1
-    size, past = _CHUNK if "past_key_values" in parameters else len(tokens), {}
+    size = _CHUNK if "past_key_values" in parameters else len(tokens)
+    past: dict[str, Any] = {}
     for start in range(0, len(tokens), size):
         end = min(start + size, len(tokens))
         wanted = end - max(start, first)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from samebits.base.errors import BadType, BadValue
+from samebits.base.errors import BadType, BadValue, SamebitsError
 from samebits.torch.invariance.trials import Call, Place, Trials
 
 _ROWS, _LENGTH, _SHORTEST = 3, 139, 6
@@ -98,7 +98,15 @@ def check_invariance(model: Any, inputs: Any = None) -> InvarianceCheck:
     for name, trial in trials.by_name().items():
         if isinstance(trial, str):
             untried[name] = trial
-        elif found := _first_break(model, trial(), expected, trials.length):
+            continue
+        try:
+            found = _first_break(model, trial(), expected, trials.length)
+        except SamebitsError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:  # not every model takes every cache
+            untried[name] = f"the model raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+            continue
+        if found:
             broken[name] = found
         else:
             held.append(name)

@@ -47,7 +47,9 @@ def invariant(gpu: str | None = None) -> Iterator[Invariance]:
             raise BadValue("there is no GPU here, so name the one whose bits to give, as in invariant(gpu='h100')")
         warnings.warn(NEVER_RUN, InvarianceWarning, stacklevel=3)
     uncovered.watch()
-    run = Invariance(gpu or reproduced, _engine=(mode and mode.target.engine) or "auto")
+    run = Invariance(gpu or reproduced)
+    if mode and mode.target.engine:
+        run._engine = mode.target.engine
     with (
         reproduce(gpu) if gpu and not reproduced else contextlib.nullcontext(),
         process.prepared(),

@@ -96,9 +96,12 @@ def _call(run: Invariance, call: Callable[..., Any], model: Any, args: Any, kwar
     finally:
         _passes.open.pop()
     if not _passes.open:
+        config, has_our_attention = model.config.get_text_config(), run.operators[_SDPA] > before
+        _warn_of_rotary_embeddings(run, config)
+        if not has_our_attention and (_window(config, {}) or _is_static(given.get("past_key_values"))):
+            run._warn("this model computes attention itself, so a sliding window or a static cache may change its bits")
         knows_positions = "position_ids" in names or _counts_for_itself(model)
-        _warn_of_the_model(run, model.config.get_text_config(), run.operators[_SDPA] > before)
-        _warn_of_the_inputs(run, mask, given.get("position_ids"), knows_positions and run.operators[_SDPA] > before)
+        _warn_of_the_inputs(run, mask, given.get("position_ids"), knows_positions and has_our_attention)
     return result
 
 
@@ -110,25 +113,28 @@ def _parameters(forward: Any) -> list[str]:
 def _counts_for_itself(model: Any) -> bool:
     """Whether the model skips padding in its own way, as RoBERTa does, and those whose positions have several axes."""
     base = model.base_model
-    return hasattr(getattr(base, "embeddings", None), "padding_idx") or hasattr(base, "get_rope_index")
+    table = getattr(getattr(base, "embeddings", None), "position_embeddings", None)
+    return getattr(table, "padding_idx", None) is not None or hasattr(base, "get_rope_index")
 
 
 def _positions(tokens: Any, mask: Any, cache: Any) -> Any:
     count = tokens.shape[1]
     if mask is not None and mask.shape[1] >= count:
-        is_static = getattr(cache, "is_compileable", False)  # then the mask may be as long as the cache's capacity
-        start = cache.get_seq_length() if is_static else mask.shape[1] - count
+        # A static cache's mask may be as long as its capacity.
+        start = cache.get_seq_length() if _is_static(cache) else mask.shape[1] - count
         return (mask.cumsum(1) - 1).clamp(min=0)[:, torch.arange(count, device=mask.device) + start]
     return torch.arange(count, device=tokens.device)[None] + (0 if cache is None else cache.get_seq_length())
 
 
-def _warn_of_the_model(run: Invariance, config: Any, has_our_attention: bool) -> None:
+def _is_static(cache: Any) -> bool:
+    return getattr(cache, "is_compileable", False)
+
+
+def _warn_of_rotary_embeddings(run: Invariance, config: Any) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(x for x in rope.values() if isinstance(x, dict))):
         if (kind := str(each.get("rope_type"))) == "longrope" or "dynamic" in kind:
             run._warn(f"the rotary embedding is {kind}, so a long sequence changes it for the whole batch")
-    if _window(config, {}) and not has_our_attention:
-        run._warn("this model computes attention itself, so its bits change once a sliding window's cache drops keys")
 
 
 def _warn_of_the_inputs(run: Invariance, mask: Any, positions: Any, takes_left_padding: bool) -> None:
@@ -139,7 +145,7 @@ def _warn_of_the_inputs(run: Invariance, mask: Any, positions: Any, takes_left_p
         if (starts + mask[:, 0] > 1).any():
             run._warn("a sequence has padding between its tokens, which moves the later ones to other blocks")
         elif not takes_left_padding and starts.any():
-            run._warn("this model computes attention or positions itself, so left padding changes its bits")
+            run._warn("this model computes attention or positions itself, so left padding may change its bits")
     elif _is_packed(positions):
         run._warn("several sequences are packed into one row, so the later ones' bits depend on where they start")
 

@@ -42,8 +42,8 @@ class Invariance:
     version: int = VERSION
     operators: Counter[str] = field(default_factory=Counter)
     gaps: list[str] = field(default_factory=list)
-    _engine: str = "auto"
-    _is_quiet: bool = False
+    _engine: str = field(default="auto", init=False)
+    _is_quiet: bool = field(default=False, init=False)
 
     def __repr__(self) -> str:
         names = listed(sorted(self.operators), "and") if self.operators else "any operator"
