@@ -134,6 +134,16 @@ def test_what_cannot_be_mended_is_named(name, changes, call, words):
     assert any(words in str(each.message) for each in given)
 
 
+def test_a_simulated_gpu_gives_the_same_bits():
+    model, x = build("qwen2"), tokens(2, 9)
+    with sb.torch.invariant("h100"):
+        expected = model(x).logits
+    with sb.torch.simulate("h100"), sb.torch.invariant():
+        found = model.cuda()(x.cuda()).logits
+        assert found.is_cuda
+        assert torch.equal(found.cpu(), expected)
+
+
 def test_transformers_is_restored():
     before = dict(vars(transformers.PreTrainedModel)), dict(vars(transformers.AttentionInterface))
     with pytest.raises(KeyError), sb.torch.invariant("h100"):

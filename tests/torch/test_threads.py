@@ -12,6 +12,8 @@ import samebits as sb
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
 from samebits.torch import threads  # noqa: E402
 
 X = torch.tensor([2.0**24, 1, 1, 1, -(2.0**24), 1, 1, 1])
@@ -94,6 +96,16 @@ def test_a_thread_that_idles_loads_or_builds_raises_no_alarm(task):
 def test_a_thread_with_its_own_context_is_reproduced_and_not_named():
     with sb.torch.reproduce("h100", strict=True):
         assert in_a_thread(sb.torch.reproduce("h100", strict=True)(lambda: torch.nn.Identity()(X).sum())).item() == 6
+
+
+def test_a_watched_thread_may_have_a_dispatch_mode():
+    def counted():
+        with FlopCounterMode(display=False):
+            return X.sum()
+
+    with pytest.warns(sb.torch.NotEmulatedWarning, match="the work of the thread"), sb.torch.reproduce("h100"):
+        found = in_a_thread(counted)
+    assert found == X.sum()
 
 
 def test_everything_is_undone():

@@ -1,10 +1,9 @@
 """Dispatch keys that PyTorch leaves free.
 
 A kernel under such a key runs only in threads that have included the key, and in those that compute their gradients.
-Every other operator goes to the key's fallback, which by default lets it pass straight through.
+Every other operator passes straight through.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ INVARIANT_KEY = "AutocastIPU"  # it stands above autograd, and PyTorch has no ke
 class SpareKey:
     """One such key. Its kernels stay registered for as long as this object lives."""
 
-    def __init__(self, name: str, fallback: Callable[..., Any] = torch.library.fallthrough_kernel) -> None:
+    def __init__(self, name: str) -> None:
         self.key = _C._parse_dispatch_key(name)
         library: Any = torch.library.Library
         self._others, self.aten = library("_", "IMPL"), library("aten", "IMPL", name)
-        self._others.fallback(fallback, name)
+        self._others.fallback(torch.library.fallthrough_kernel, name)
         ops: Any = torch._ops  # operators such as flex_attention dispatch in Python, and must pass the key too
         ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self.key)
         for each in ops._higher_order_ops.values():

@@ -87,14 +87,18 @@ def _run_watched(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _key() -> SpareKey:
-    key = SpareKey("DeferredInit", _kernel)
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.partition(".")[0].removeprefix("aten::") in _UNWATCHED:
-            key.aten.impl(name, torch.library.fallthrough_kernel)
+    """Each operator gets a kernel of its own, since PyTorch cannot call a Python fallback under a dispatch mode."""
+    key = SpareKey("DeferredInit")
+    for full_name in torch._C._dispatch_get_all_op_names():
+        space, _, own = full_name.partition("::")
+        name, _, overload = own.partition(".")
+        if space == "aten" and name not in _UNWATCHED:
+            key.aten.impl(own, functools.partial(_kernel, name, overload or "default"))
     return key
 
 
-def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel(packet: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+    operator = getattr(getattr(torch.ops.aten, packet), overload)
     with _key().excluded():
         result = operator(*args, **kwargs)
         has_computed = moving.computes(operator, args, kwargs, result) and not is_building_a_model()

@@ -18,6 +18,7 @@ from samebits.torch.invariance import attention, products, rows
 from samebits.torch.invariance.run import Invariance, Uncovered, current
 from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is_invariant_here
 from samebits.torch.mode import open_mode
+from samebits.torch.simulation import places
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "linear": products.linear,
@@ -108,18 +109,19 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
     if result is NotImplemented:
         return stock()
     run.operators[name] += 1
-    if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return result
-    with ourselves():
-        with_gradient = stock()
-        with_gradient.data.copy_(result)  # which autograd does not count as a change
-    return with_gradient
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        with ourselves():
+            values, result = result, stock()
+            result.data.copy_(values)  # which autograd does not count as a change
+    if places.is_on_gpu(tensors[0]):  # on a simulated one
+        places.put_on_gpu(result)
+    return result
 
 
 @contextlib.contextmanager
 def ourselves() -> Iterator[None]:
     """Keep our own work from this key and from any mode. Outside the kernels it is exact on every device."""
-    with key().excluded(), _disable_current_modes():
+    with key().excluded(), _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 
