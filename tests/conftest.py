@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 pytest.register_assert_rewrite("tests.helpers")
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_draws():
+    """`reproduce` warns of a seed that an earlier context drew with, so no test may leave its seeds to the next."""
+    if generators := sys.modules.get("samebits.torch.generators"):
+        generators._used_seeds.clear()
 
 
 @pytest.fixture(scope="session")
