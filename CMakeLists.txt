@@ -40,7 +40,7 @@ find_package(Threads REQUIRED)
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core csrc/module.cpp csrc/module_operators.cpp)
+  nanobind_add_module(_core csrc/module.cpp csrc/module_operators.cpp csrc/module_launch.cpp)
   target_link_libraries(_core PRIVATE engine Threads::Threads)
   install(DIRECTORY csrc/arithmetic csrc/cuda DESTINATION samebits/compiled)  # compiled at run time by NVRTC
   install(TARGETS _core LIBRARY DESTINATION samebits/compiled)

@@ -150,6 +150,7 @@ void round_words(nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu> w
 }  // namespace
 
 void bind_operators(nb::module_&);
+void bind_launch(nb::module_&);
 
 }  // namespace samebits
 
@@ -173,6 +174,7 @@ NB_MODULE(_core, m) {
         "terms"_a.none(), "height"_a, "saturate"_a, "build"_a, "threads"_a);
 
   bind_operators(m);
+  bind_launch(m);
   m.attr("MAX_LANES") = max_lanes;
   m.def("builds", [] {
     std::vector<std::string> names;

@@ -62,6 +62,31 @@ def test_a_known_plan_passes_by_bits_and_another_by_the_bound():
     )
 
 
+@pytest.mark.parametrize(
+    ("suite", "shape", "which"),
+    [
+        ("prefill", (1, 3, 200, 64), 0),
+        ("prefill", (1, 3, 200, 64), 1),
+        ("decoding", (2, 8, 4200, 64), 0),
+        ("norm", (40, 1100), 0),
+    ],
+)
+def test_the_invariant_kernels_pass_by_bits_and_exact_arithmetic_by_the_bound(torch, suite, shape, which):
+    def exact(x, *others, causal=None):
+        wide = [each.double() for each in (x, *others)]
+        if causal is None:
+            return torch.nn.functional.rms_norm(wide[0], shape[1:], wide[1], 1e-5).to(x.dtype)
+        return torch.nn.functional.scaled_dot_product_attention(*wide, is_causal=causal, enable_gqa=True).to(x.dtype)
+
+    from samebits.torch.invariance.run import Invariance, opened
+
+    with opened(Invariance("h100")):
+        right = measured(suite, shape, exact, which)
+        wrong = measured(suite, shape, lambda *x, **how: exact(*x, **how) * 0.97, which)
+    assert right.timings[0].check != "failed"
+    assert [x.check for x in wrong.timings[:2]] == ["failed", "bits"]
+
+
 def stale():
     kept = []
 
@@ -192,7 +217,7 @@ def test_the_command_saves_what_it_prints(tmp_path, monkeypatch, capsys):
     ("line", "words"),
     [
         ("gem", "no suite 'gem'"),
-        ("gemm --shape 4x4", "three or four sizes"),
+        ("gemm --shape 4x4", "must be MxNxK, not 4x4"),
         ("attention --shape 4x4x4", "BATCHxHEADSxLENGTHxD"),
         ("attention --shape 1x1x4x96", "64 or 128"),
         ("fp8 --dtype bf16", "takes e4m3"),

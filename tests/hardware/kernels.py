@@ -15,6 +15,7 @@ from samebits.tile import Chiplet, Hilbert, Schedule
 from samebits.tile.compiler.schedule import Unfit
 from samebits.tile.targets.target import Target
 from tests.helpers import bits
+from tests.kernels import invariant_calls
 from tests.tile import programs
 
 INSTRUCTIONS = ("wgmma", "mma")
@@ -81,7 +82,8 @@ def record(path):
 
 
 def ragged():
-    for name, call in programs.calls(7).items():
+    few_rows = {"few rows": programs.product(3, 136, 272, "bf16", "bf16", turn="b")}
+    for name, call in (invariant_calls.calls(7) | few_rows | programs.calls(7)).items():
         for instruction in INSTRUCTIONS:
             for schedule in fitting(call, instruction)[:4]:
                 launched(call, instruction=instruction, schedule=schedule)

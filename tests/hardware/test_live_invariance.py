@@ -37,3 +37,36 @@ def test_every_invariance_holds_and_the_cpu_gives_the_same_logits(name):
         for length in (66, 130, 4098):
             found = sb.torch.check_invariance(model, tokens(3, length, "cuda"))
             assert found, found
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "mixtral"])
+def test_a_cuda_graph_decodes_with_the_prefills_bits(name):
+    from transformers import StaticCache
+
+    model, x, graph = build(name).cuda(), tokens(2, 140, "cuda"), torch.cuda.CUDAGraph()
+    cache, token = StaticCache(model.config, 200), x[:, 120:121].clone()
+    with sb.torch.invariant(), torch.no_grad():
+        whole = model(x).logits
+        model(x[:, :120], past_key_values=cache)
+        model(token, past_key_values=cache)
+        with torch.cuda.graph(graph):
+            logits = model(token, past_key_values=cache).logits
+    for position in range(121, 140):
+        token.copy_(x[:, position : position + 1])
+        graph.replay()
+        sb.testing.assert_bits_equal(logits[:, 0], whole[:, position])
+
+
+def test_a_repeated_call_reads_its_own_operands_and_keeps_its_gradient():
+    layer = torch.nn.Linear(256, 128).to("cuda", torch.bfloat16)
+    room = torch.randn(4, 3 * 256 + 8, device="cuda").bfloat16()
+    inputs = [room[row, start : start + 768].view(1, 3, 256) for start in (0, 1, 8) for row in range(4)]
+    expected = [sb.kernels.gemm(x, layer.weight.detach().T, bias=layer.bias.detach()) for x in inputs]
+    with sb.torch.invariant() as run:
+        for x, wanted in zip(inputs, expected, strict=True):
+            with torch.no_grad():
+                sb.testing.assert_bits_equal(layer(x), wanted)
+            assert layer(x).requires_grad
+            with torch.no_grad(), torch.autocast("cuda", torch.float16):
+                assert layer(x).dtype == torch.float16
+    assert run.operators == {"linear": 3 * len(inputs)}

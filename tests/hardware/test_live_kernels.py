@@ -62,6 +62,14 @@ def test_hard_inputs(format):
             check(programs.product(130, 136, 272, format, "fp32", kind=kind, turn="b"), instruction, [None])
 
 
+@pytest.mark.parametrize("rows", [1, 7, 8, 33, 63, 65])
+def test_a_grid_that_is_lower_than_a_tile(rows):
+    """Only its own rows are fetched, and the others keep what an earlier kernel left."""
+    for format, turn in [("bf16", "b"), ("fp16", "a"), ("e4m3", "b")]:
+        call = programs.product(rows, 136, 272, format, "fp32", turn=turn)
+        check(call, "wgmma", fitting(call, "wgmma"))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("size", "format"), [(64, "bf16"), (128, "bf16"), (64, "fp16"), (128, "fp16")])
 def test_attention_of_any_length(size, format, causal):

@@ -14,8 +14,9 @@ import numpy as np
 
 from samebits.base.errors import BadValue, Unavailable, optional
 from samebits.bench import suites
-from samebits.bench.problems import Expected, Problem
+from samebits.bench.problems import Expected
 from samebits.bench.results import Measurement, Timing
+from samebits.bench.suites import Problem
 from samebits.capture.live import Live
 from samebits.formats.arrays import differing, is_tensor
 from samebits.formats.casting import round_to

@@ -1,7 +1,7 @@
 """Define the problems that are timed: their inputs, and how a sample of their output is checked on the CPU."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ class Expected(NamedTuple):
     bound: Array
 
 
-def _picked(x: Any, *indices: Array) -> Array:
+def picked(x: Any, *indices: Array) -> Array:
     """Copy part of a tensor to the host. The n-th of `indices` selects along the n-th axis."""
     words = words_of(x.detach())
     for axis, each in enumerate(indices):
@@ -97,8 +97,8 @@ class GemmProblem:
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
         (m, n, k), out = self.shape, self.result[1]
         rows, columns = spread(m, _SIDE, rng), spread(n, _SIDE, rng)
-        a, b = _picked(inputs[0], rows), _picked(inputs[1].T, columns).T
-        bias = _picked(inputs[2], columns) if self.fused else None
+        a, b = picked(inputs[0], rows), picked(inputs[1].T, columns).T
+        bias = picked(inputs[2], columns) if self.fused else None
         own = gemm(a, b, bias=bias, activation="gelu" if self.fused else None, out_dtype=out, gpu=gpu)
         known = {"the interpreter": own}
         x = Operands(a, b, bias).exact()
@@ -110,7 +110,7 @@ class GemmProblem:
         else:
             plan = plan_for(operation(self.dtype, self.transposed), m, n, k, self.dtype, gpu=gpu, out_dtype=out)
             known[str(plan)] = matmul(a, b, gpu=gpu, plan=plan, out_dtype=out)
-        return Expected(lambda output: _picked(output, rows, columns), known, exact, bound)
+        return Expected(lambda output: picked(output, rows, columns), known, exact, bound)
 
 
 @dataclass(frozen=True)
@@ -142,22 +142,23 @@ class Attention:
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
         batch, heads, length, size = self.shape
         chosen, rows = spread(batch * heads, _HEADS, rng), spread(length, _QUERIES, rng)
-        q, k, v = (_picked(x.flatten(0, 1), chosen)[None] for x in inputs)
+        q, k, v = (picked(x.flatten(0, 1), chosen)[None] for x in inputs)
         own = np.zeros_like(q)
         parts = [Part((0, head), rows, np.arange(1)) for head in range(len(chosen))]
         flash.attention._sampled(parts, q, k, v, own, size, self.causal, gpu=gpu)
-        exact, bound = map(np.stack, zip(*self._bounds(q[0][:, rows], k[0], v[0], rows, gpu), strict=True))
+        exact, bound = self.bounds(q[0][:, rows], k[0], v[0], rows, gpu)
         known = {"the interpreter": own[0][:, rows]}
-        return Expected(lambda output: _picked(output.flatten(0, 1), chosen, rows), known, exact, bound)
+        return Expected(lambda output: picked(output.flatten(0, 1), chosen, rows), known, exact, bound)
 
-    def _bounds(self, q: Array, k: Array, v: Array, rows: Array, gpu: str) -> Iterator[tuple[Array, Array]]:
-        """Yield each head's exact output and its rounding bound.
+    def bounds(self, q: Array, k: Array, v: Array, rows: Array, gpu: str) -> tuple[Array, Array]:
+        """Return the exact output of some heads' queries, which are the `rows` of the whole, and its rounding bound.
 
         If each weight has a relative error of at most e, the output's error is at most
         e * (weights @ |v| + |output|) / (1 - e).
         """
         length, size = self.shape[2:]
         unit, step = unit_for(q, k, gpu, None), 2.0 ** -(self.dtype.fraction_bits + 1)
+        exacts, bounds = [], []
         for queries, keys, values in zip(*(round_to(x, FP64) for x in (q, k, v)), strict=True):
             x = Operands(queries, keys.T, scale_a=np.array(size**-0.5)).exact()
             scores = np.where(self.causal & (np.arange(length) > rows[:, None]), -np.inf, x.product())
@@ -167,7 +168,6 @@ class Attention:
             share = np.expm1(slip + step + (length + 256) * 2.0**-23)  # scores and exp2 + weights' format + sums
             exact, underflow = weights @ values, np.abs(values).sum(0) * step * 2.0**self.dtype.min_exponent
             bound = share * (weights @ np.abs(values) + np.abs(exact)) / (1 - share) + underflow
-            yield exact, bound + (np.abs(exact) + bound) * step
-
-
-Problem = GemmProblem | Attention
+            exacts.append(exact)
+            bounds.append(bound + (np.abs(exact) + bound) * step)
+        return np.stack(exacts), np.stack(bounds)

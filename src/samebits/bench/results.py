@@ -94,6 +94,10 @@ class Measurement:
         """Return a contender's TFLOP/s, or None if it failed."""
         return Median.of(self.operations / np.array(timing.seconds) / 1e12) if timing.check != "failed" else None
 
+    def microseconds(self, timing: Timing) -> Median | None:
+        """Return the time of a contender's call, or None if it failed."""
+        return Median.of(np.array(timing.seconds) * 1e6) if timing.check != "failed" else None
+
     def ratio(self, timing: Timing) -> Median | None:
         """Return the first contender's speed over this one's, paired round by round."""
         if timing is (first := self.timings[0]) or "failed" in (first.check, timing.check):

@@ -6,14 +6,25 @@ from typing import Any, NamedTuple
 
 from samebits.base.errors import BadValue, optional
 from samebits.base.wording import listed
-from samebits.bench.problems import Attention, GemmProblem, Problem, by
+from samebits.bench import invariant
+from samebits.bench.invariant import Decoding, Prefill, RmsNorm
+from samebits.bench.problems import Attention, GemmProblem, by
 from samebits.formats.format import BF16, E4M3, FP16, Format
 from samebits.kernels import attention, gemm
+
+Problem = GemmProblem | Attention | RmsNorm
 
 OURS, YOURS = "samebits", "yours"
 _CUBES = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
 _LAYERS = [(m, *each) for m in (128, 1024, 8192) for each in ((6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336))]
 """Llama 3 8B's four kinds of projection: queries with keys and values, attention's output, up and down."""
+_FEW_ROWS = [
+    (m, *each) for m in (1, 4, 16, 32, 64) for each in ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
+]
+"""The same projections as transformers computes them, with the keys or the values apart from the queries."""
+_PREFILLS = [(4, 16, 4096, 128), (1, 16, 16384, 128)]
+_CACHES = [(1, 1024), (1, 4096), (1, 32768), (32, 1024), (32, 8192)]
+_AXES = {2: "ROWSxWIDTH", 3: "MxNxK", 4: "BATCHxHEADSxLENGTHxD"}
 
 
 class Suite(NamedTuple):
@@ -29,7 +40,11 @@ SUITES = {
     "layers": Suite(_LAYERS, (BF16,), (FP16,)),
     "fp8": Suite(_CUBES[2:], (E4M3,), ()),
     "fused": Suite(_CUBES[:3], (BF16,), (FP16,)),
-    "attention": Suite([(4, 16, 4096, 128), (1, 16, 16384, 128)], (BF16,), (FP16,)),
+    "attention": Suite(_PREFILLS, (BF16,), (FP16,)),
+    "few-rows": Suite(_FEW_ROWS, (BF16,), (FP16,)),
+    "prefill": Suite(_PREFILLS, (BF16,), (FP16,)),
+    "decoding": Suite([(batch, 32, keys, 128) for batch, keys in _CACHES], (BF16,), (FP16,)),
+    "norm": Suite([(1, 4096), (32, 4096), (4096, 4096), (32768, 4096), (8192, 8192), (32768, 1024)], (BF16,), (FP16,)),
 }
 
 
@@ -41,13 +56,17 @@ def problems(name: str, shapes: Sequence[tuple[int, ...]] = (), dtype: Format | 
         raise BadValue(f"the {name} suite takes {listed(offered)}, not {dtype}")
     for shape in shapes:
         if len(shape) != len(suite.shapes[0]):
-            expected = "BATCHxHEADSxLENGTHxD" if name == "attention" else "MxNxK"
-            raise BadValue(f"a shape in the {name} suite must be {expected}, not {by(shape)}")
-        if name == "attention" and shape[3] not in (64, 128):
+            raise BadValue(f"a shape in the {name} suite must be {_AXES[len(suite.shapes[0])]}, not {by(shape)}")
+        if len(shape) == 4 and shape[3] not in (64, 128):
             raise BadValue(f"attention's head size must be 64 or 128, not {shape[3]}")
     cases = [(shape, each) for shape in shapes or suite.shapes for each in ([dtype] if dtype else suite.dtypes)]
-    if name == "attention":
-        return [Attention(*case, causal) for case in cases for causal in (False, True)]
+    if name in ("attention", "prefill"):
+        kind = Attention if name == "attention" else Prefill
+        return [kind(*case, causal) for case in cases for causal in (False, True)]
+    if name == "decoding":
+        return [Decoding(*case) for case in cases]
+    if name == "norm":
+        return [RmsNorm(*case) for case in cases]
     layouts = (False, True) if name == "gemm" else (True,)
     return [GemmProblem(*case, transposed, name == "fused") for case in cases for transposed in layouts]
 
@@ -64,9 +83,14 @@ def contenders(
         def cudnn(q: Any, k: Any, v: Any) -> Any:
             backends = optional("torch.nn.attention", "torch")
             with backends.sdpa_kernel(backends.SDPBackend.CUDNN_ATTENTION):
-                return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=problem.causal)
+                options = {"is_causal": problem.causal, "enable_gqa": q.shape[1] != k.shape[1]}
+                return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
 
-        found = {OURS: functools.partial(attention, causal=problem.causal, gpu=gpu), "cuDNN": cudnn}
+        ours = invariant.attention if isinstance(problem, Prefill | Decoding) else functools.partial(attention, gpu=gpu)
+        found = {OURS: functools.partial(ours, causal=problem.causal), "cuDNN": cudnn}
+    elif isinstance(problem, RmsNorm):
+        found[OURS] = invariant.rms_norm
+        found["PyTorch"] = lambda x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, invariant.EPSILON)
     elif problem.fused:
         found[OURS] = lambda a, b, bias: gemm(a, b, bias=bias, activation="gelu", gpu=gpu)
         found["three kernels"] = lambda a, b, bias: torch.nn.functional.gelu(a @ b + bias)

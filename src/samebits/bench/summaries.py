@@ -18,6 +18,7 @@ from samebits.perf.fitting import MODELS, ModelFit, Observation, fit
 from samebits.perf.orders import Order, as_order
 
 STUDIES = ("pipeline", "order")
+MEMORY_BOUND = ("few-rows", "decoding", "norm")
 MAX_POINTS, MAX_ORDERS = 3000, 64
 
 
@@ -51,16 +52,22 @@ def of_suite(result: Benchmark, suite: str | None) -> list[Measurement]:
 
 
 def speeds(result: Benchmark) -> Iterator[Table | str]:
-    """Yield the table of rates and ratios, and a sentence on each pair of contenders."""
-    rows, ratios = [], dict[tuple[str, str, str], list[float]]()
+    """Yield the tables of speeds and ratios, and a sentence on each pair of contenders.
+
+    The suites that memory limits have a table of their own, with times in place of rates.
+    """
+    tables, ratios = dict[str, list[Sequence[object]]](), dict[tuple[str, str, str], list[float]]()
     for each in of_suite(result, None):
         for place, timing in enumerate(each.timings):
             where = ("", "") if place else (each.suite, each.problem)
             if ratio := each.ratio(timing):
                 ratios.setdefault((each.suite, each.timings[0].contender, timing.contender), []).append(ratio.median)
-            rows.append((*where, timing.contender, timing.check, shown(each.rate(timing), 0), shown(ratio, 3)))
-    if rows:
-        yield Table(("suite", "problem", "contender", "check", "TFLOP/s [95%]", "first / this [95%]"), rows)
+            unit, speed = "TFLOP/s", shown(each.rate(timing), 0)
+            if each.suite in MEMORY_BOUND:
+                unit, speed = "microseconds", shown(each.microseconds(timing), 1)
+            tables.setdefault(unit, []).append((*where, timing.contender, timing.check, speed, shown(ratio, 3)))
+    for unit, rows in tables.items():
+        yield Table(("suite", "problem", "contender", "check", f"{unit} [95%]", "first / this [95%]"), rows)
     for (suite, first, other), found in ratios.items():
         mean = f"{statistics.geometric_mean(found):.3f}x {other} in geometric mean over {amount(len(found), 'problem')}"
         yield f"{suite}: {first} is {mean}, and {min(found):.3f}x at least"

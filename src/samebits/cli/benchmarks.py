@@ -30,15 +30,20 @@ Read = Annotated[Path | None, Option(help="Print a saved result, with no GPU.")]
 def bench(
     suites: Annotated[
         list[str] | None,
-        Argument(metavar="[SUITE]...", help="gemm, layers, fp8, fused or attention. By default, all of them."),
+        Argument(
+            metavar="[SUITE]...",
+            help="gemm, layers, fp8, fused, attention, few-rows, prefill, decoding or norm. By default, all of them.",
+        ),
     ] = None,
     shape: Annotated[
-        list[str] | None, Option(help="MxNxK, or BATCHxHEADSxLENGTHxD for attention, in place of the suite's own.")
+        list[str] | None, Option(help="MxNxK, BATCHxHEADSxLENGTHxD or ROWSxWIDTH, in place of the suite's own.")
     ] = None,
     dtype: Annotated[str | None, Option(help="The inputs' format, in place of the suite's own.")] = None,
     function: Annotated[
         str | None,
-        Option(metavar="MODULE:NAME", help="Time this too: f(a, b), f(a, b, bias) or f(q, k, v, causal=), by suite."),
+        Option(
+            metavar="MODULE:NAME", help="Time this too: f(a, b), f(a, b, bias), f(q, k, v, causal=) or f(x, weight)."
+        ),
     ] = None,
     rounds: Rounds = 41,
     seed: Seed = 0,
@@ -136,7 +141,7 @@ def banks(
 
 def _shapes(given: list[str] | None) -> list[tuple[int, ...]]:
     texts = options.items(given, "--shape") if given else []
-    return [options.sizes(each, "a shape", "128x4096x4096", (3, 4)) for each in texts]
+    return [options.sizes(each, "a shape", "128x4096x4096", (2, 3, 4)) for each in texts]
 
 
 def _measured(

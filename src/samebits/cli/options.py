@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from samebits.base.errors import BadValue
 from samebits.base.paths import check_output
+from samebits.base.wording import listed
 from samebits.engines.choose import thread_count
 
 _FILES = "A .npy, .npz, .safetensors, .mat, CSV or text file; FILE:NAME picks one array of several."
@@ -67,7 +68,7 @@ def sizes(text: str, name: str, example: str, counts: tuple[int, ...] = (3,)) ->
     """Parse sizes such as 128x256x64. `counts` says how many there may be."""
     parts = re.split("[xX\u00d7]", text.replace(" ", ""))
     if len(parts) not in counts or not all(re.fullmatch("[1-9][0-9]{0,6}", each) for each in parts):
-        many = " or ".join(("two", "three", "four")[count - 2] for count in counts)
+        many = listed([("two", "three", "four")[count - 2] for count in counts])
         raise BadValue(f"{name} must be {many} sizes from 1 to 9999999, such as {example}, not {text!r:.40}")
     return tuple(map(int, parts))
 

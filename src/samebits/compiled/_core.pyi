@@ -8,6 +8,12 @@ _Coded = tuple[NDArray[Any], Sequence[int]]
 
 MAX_LANES: int
 
+class Launch:
+    def __init__(
+        self, driver: Sequence[int], context: int, function: int, arrays: Sequence[bytes], maps: Sequence[Any], /
+    ) -> None: ...
+    def start(self, configuration: int, addresses: Sequence[int], /) -> None: ...
+
 class Job:
     def __init__(
         self,

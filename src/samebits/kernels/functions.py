@@ -11,6 +11,7 @@ from samebits.formats.arrays import is_tensor
 from samebits.formats.format import as_format
 from samebits.kernels import calls, epilogue
 from samebits.tile import Tile
+from samebits.tile.launches import shortcuts
 from samebits.units.catalog import Gpu
 
 SCHEMAS = {
@@ -49,9 +50,12 @@ def gemm(
         array([[11.,  0.]], dtype=float16)
     """
     _check_flag("fused", fused)
-    if not _through_torch(gpu, a, b, a if bias is None else bias):
+    arrays = (a, b) if bias is None else (a, b, bias)
+    if not _through_torch(gpu, *arrays):
         return calls.gemm(a, b, bias, epilogue.written(activation), out_dtype, fused, gpu)
     out = None if out_dtype is None else _format_name(out_dtype)
+    if _is_unobserved(*arrays):
+        return shortcuts.called(calls.gemm, a, b, bias, epilogue.written(activation), out, fused, gpu)
     return sys.modules["torch"].ops.samebits.gemm.default(a, b, bias, _written(activation), out, fused, gpu)
 
 
@@ -76,6 +80,8 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None =
     _check_flag("causal", causal)
     if not _through_torch(gpu, q, k, v):
         return calls.attention(q, k, v, causal, gpu)
+    if _is_unobserved(q, k, v):
+        return shortcuts.called(calls.attention, q, k, v, causal, gpu)
     return sys.modules["torch"].ops.samebits.attention.default(q, k, v, causal, gpu)
 
 
@@ -86,12 +92,33 @@ def _check_flag(name: str, value: object) -> None:
 
 def _through_torch(gpu: object, *arrays: object) -> bool:
     """Return whether a call can go through the PyTorch operator. Forward-mode derivatives are refused here."""
-    if not all(is_tensor(x) for x in arrays):
+    if not all(map(is_tensor, arrays)):
         return False
     duals = sys.modules["torch"].autograd.forward_ad
     if getattr(duals, "_current_level", 0) >= 0 and any(duals.unpack_dual(x).tangent is not None for x in arrays):
         _no_derivative()
     return (gpu is None or isinstance(gpu, str)) and _registered()
+
+
+def _is_unobserved(*tensors: Any) -> bool:
+    """Return whether these are plain GPU tensors, and no compiler, mode or gradient needs to see the operator."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
+        return False
+    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_usual_keys():
+        return False
+    for x in tensors:
+        is_plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
+        if not (is_plain and x.is_cuda) or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+            return False
+    return True
+
+
+@functools.cache
+def _usual_keys() -> int:
+    """Return the bits of the dispatch keys that a thread has when no mode, tracer or transform is on."""
+    keys, key_set = sys.modules["torch"]._C.DispatchKey, sys.modules["torch"]._C.DispatchKeySet
+    return int(key_set(keys.BackendSelect).add(keys.ADInplaceOrView).raw_repr())
 
 
 def _no_derivative(*_: object) -> None:

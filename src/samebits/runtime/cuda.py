@@ -165,7 +165,6 @@ def configuration(grid: Sequence[int], block: Sequence[int], shared: int, stream
 
 
 def start(function: Any, configured: Any, arguments: Arguments) -> None:
-    """Launch a kernel. Every launch goes through this function."""
     call("cuLaunchKernelEx", configured, function, arguments.address, 0)
 
 

@@ -1,13 +1,35 @@
 """Load CUDA kernels that are launched often, and build the tensor maps that TMA reads."""
 
 import contextlib
-import ctypes
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from samebits.compiled import core
 from samebits.runtime import nvrtc
 from samebits.runtime.cuda import Arguments, CudaGpu, allow_shared, call, configuration, start
+
+_DRIVER_FUNCTIONS = (
+    b"cuGetErrorName",
+    b"cuCtxGetCurrent",
+    b"cuCtxPushCurrent",
+    b"cuCtxPopCurrent",
+    b"cuTensorMapEncodeTiled",
+    b"cuLaunchKernelEx",
+)
+_DRIVER_RELEASE = 12000  # whose signatures csrc/module_launch.cpp has
+
+
+class MapLayout(NamedTuple):
+    """A tensor map, except for its address, which is that of the kernel's parameter number `array`."""
+
+    array: int
+    type: int
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    box: Sequence[int]
+    swizzle: int
+    promotion: int
 
 
 class CudaFunction:
@@ -42,30 +64,41 @@ class CudaFunction:
         with contextlib.nullcontext() if is_current else self._device.current():
             start(self._handle, self._configured(blocks, stream), arguments)
 
+    def bound(
+        self, blocks: int, arrays: Sequence[bytes], maps: Sequence[MapLayout]
+    ) -> Callable[[int, Sequence[int]], None]:
+        """Return a quick function that takes a stream and the arrays' addresses, and launches the kernel.
 
-def tensor_map(
-    device: CudaGpu, address: int, word: int, sizes: Sequence[int], strides: Sequence[int], lines: int, width: int
-) -> bytes:
-    """Encode a tensor map for boxes of `lines` rows of `width` bytes, swizzled over that width.
+        Args:
+            arrays: The kernel's first parameters, each of which starts with room for an address.
+            maps: Its other parameters.
+        """
+        start = core.Launch(_driver_functions(), int(self._device.context), int(self._handle), arrays, maps).start
+        configured = self._configured
+
+        def launch(stream: int, addresses: Sequence[int]) -> None:
+            kept = configured(blocks, stream)  # or another thread could drop it from the cache during the launch
+            start(kept.getPtr(), addresses)
+
+        return launch
+
+
+@functools.cache
+def _driver_functions() -> list[int]:
+    return [int(call("cuGetProcAddress", name, _DRIVER_RELEASE, 0)) for name in _DRIVER_FUNCTIONS]
+
+
+def map_layout(
+    array: int, word: int, sizes: Sequence[int], strides: Sequence[int], lines: int, width: int
+) -> MapLayout:
+    """Describe a tensor map for boxes of `lines` rows of `width` bytes, swizzled over that width.
 
     `word` is the bytes of one element. `sizes` starts with the contiguous axis, and `strides` has the strides of the
     other axes, in bytes.
     """
     driver = nvrtc.bindings("driver")
+    type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * word}")
+    swizzle = getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width}B")
+    promotion = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
     box = [width // word, lines] + [1] * (len(sizes) - 2)
-    with device.current():
-        made = call(
-            "cuTensorMapEncodeTiled",
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * word}"),
-            len(sizes),
-            address,
-            list(map(driver.cuuint64_t, sizes)),
-            list(map(driver.cuuint64_t, strides)),
-            list(map(driver.cuuint32_t, box)),
-            [driver.cuuint32_t(1)] * len(sizes),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width}B"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    return ctypes.string_at(made.getPtr(), 128)
+    return MapLayout(array, int(type), sizes, strides, box, int(swizzle), int(promotion))

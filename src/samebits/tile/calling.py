@@ -22,10 +22,10 @@ from samebits.tile.language.ir import Line
 from samebits.tile.language.program import ArrayType, Misuse, Program
 from samebits.tile.language.tiles import Global
 from samebits.tile.language.tracing import tracing
-from samebits.tile.launches import cuda, hip, host, metal, tuner
+from samebits.tile.launches import cuda, hip, host, metal, shortcuts, tuner
 from samebits.tile.launches.interpreter import Part, interpret
 from samebits.tile.launches.tensors import Launcher, laid_out
-from samebits.tile.targets.choosing import candidates
+from samebits.tile.targets.choosing import candidates, default_schedule
 from samebits.tile.targets.target import METAL, Target, inline_headers
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
@@ -279,7 +279,9 @@ class Kernel:
             ready = self._ready[key] = self._prepare(call)
         ready.outputs.check(addresses)
         ready.outputs.mark_written(tensors)
-        ready.launch(laid_out(tensors, ready.copies) if ready.copies else tensors)
+        tensors = laid_out(tensors, ready.copies) if ready.copies else tensors
+        ready.launch(tensors)
+        shortcuts.note(ready.launch, tensors, ready.outputs.written)
 
     def _prepare(self, call: _Invocation) -> _Ready:
         """Check a call on GPU tensors, choose or tune its schedule, and compile it."""
@@ -302,6 +304,7 @@ class Kernel:
         schedule = call.schedule or saved.read()
         if not schedule and tuner.tries.get() and not torch.cuda.is_current_stream_capturing():
             saved.write(schedule := tuner.fastest(launcher, target, program, tensors, tuner.tries.get()))
+            shortcuts.forget()
         chosen = _schedule_for(call._replace(schedule=schedule), program, target)
         return _Ready(outputs, copies, launcher(chosen), tuned=schedule is not None)
 
@@ -309,7 +312,7 @@ class Kernel:
 def _schedule_for(call: _Invocation, program: Program, target: Target) -> Schedule:
     """Return the call's own schedule after checking that it fits, or else the default one."""
     if call.schedule is None:
-        return next(candidates(program, target, call.shapes))
+        return default_schedule(program, target, call.shapes)
     try:
         target.emitter(program, call.schedule)
     except Unfit as error:

@@ -11,6 +11,8 @@ import torch
 _C: Any = torch._C
 RECORDER_KEY = "TESTING_ONLY_GenericMode"
 INVARIANT_KEY = "AutocastIPU"  # it stands above autograd, and PyTorch has no kernels for it
+_INVARIANT = _C._parse_dispatch_key(INVARIANT_KEY)
+_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU).add(_C.DispatchKey.AutocastCUDA)
 
 
 class SpareKey:
@@ -48,10 +50,15 @@ def recorder_sees() -> Any:
     return _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key(RECORDER_KEY), False)
 
 
+def without_autocast() -> Any:
+    """Return a context in which autocast changes no call. It is much quicker than `torch.autocast`."""
+    return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
 def is_invariant_here() -> bool:
     """Whether this thread is inside `invariant`, and not in that context's own work."""
-    key = _C._parse_dispatch_key(INVARIANT_KEY)
-    return bool(_C._dispatch_tls_is_dispatch_key_included(key) and not _C._dispatch_tls_is_dispatch_key_excluded(key))
+    is_included = _C._dispatch_tls_is_dispatch_key_included(_INVARIANT)
+    return bool(is_included and not _C._dispatch_tls_is_dispatch_key_excluded(_INVARIANT))
 
 
 def has_kernel(operator: str, key: str) -> bool:

@@ -2,37 +2,27 @@
 
 import contextlib
 import sys
-import threading
-from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
 from samebits.torch.keys import is_invariant_here
 from samebits.torch.mode import open_mode
+from samebits.torch.patches import Patches
 
 FUSED_ON_GPU = (
     "PyTorch's transformer layers ran unfused, and a GPU may fuse them in eval mode; "
     "call torch.backends.mha.set_fastpath_enabled(False) there"
 )
-_lock = threading.Lock()
-_users = 0
 _is_enabled = torch.backends.mha.get_fastpath_enabled
 
 
-@contextlib.contextmanager
-def unfused_layers() -> Iterator[None]:
-    """Answer for `get_fastpath_enabled` while any thread is in this context. Other threads get the usual answer."""
-    global _users
-    with _lock:
-        _users += 1
-        torch.backends.mha.get_fastpath_enabled = _is_enabled_here
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                torch.backends.mha.get_fastpath_enabled = _is_enabled
+def _patch(undo: contextlib.ExitStack) -> None:
+    """Answer for `get_fastpath_enabled`. Threads that are in none of our contexts get the usual answer."""
+    undo.enter_context(mock.patch.object(torch.backends.mha, "get_fastpath_enabled", _is_enabled_here))
+
+
+unfused_layers = Patches(_patch).applied
 
 
 def _is_enabled_here() -> bool:

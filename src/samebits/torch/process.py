@@ -12,10 +12,8 @@ from unittest import mock
 import torch
 
 from samebits.torch import generators
+from samebits.torch.patches import Patches
 
-_lock = threading.Lock()
-_undo = contextlib.ExitStack()
-_users = 0
 # With no GPU, PyTorch switches a CUDA autocast block off as it is made, and forgets whether it was asked for.
 _asked_for: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -34,28 +32,27 @@ class _OpenBlocks(threading.local):
 _blocks = _OpenBlocks()
 
 
+def _patch(undo: contextlib.ExitStack) -> None:
+    # Compiled code would hide its products, and would remember having met the emulator.
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    _follow_autocast(undo)
+    undo.enter_context(generators.seeds_watched())
+
+
+_patches = Patches(_patch)
+
+
 @contextlib.contextmanager
 def prepared() -> Iterator[None]:
     """Keep these changes in force while any thread is inside this context."""
-    global _users
-    with _lock:
-        if not _users:
-            # Compiled code would hide its products, and would remember having met the emulator.
-            _undo.enter_context(torch.compiler.set_stance("force_eager"))
-            _follow_autocast()
-            _undo.enter_context(generators.seeds_watched())
-        _users += 1
-    before = list(_blocks.asked)
-    if not before and _is_in_autocast() and not torch.is_autocast_enabled("cpu"):
-        _blocks.asked.append(True)  # a block that is open already, and does nothing here, can only be meant for a GPU
-    try:
-        yield
-    finally:
-        _blocks.asked = before
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
+    with _patches.applied():
+        before = list(_blocks.asked)
+        if not before and _is_in_autocast() and not torch.is_autocast_enabled("cpu"):
+            _blocks.asked.append(True)  # a block that is open already, and does nothing here, must be meant for a GPU
+        try:
+            yield
+        finally:
+            _blocks.asked = before
 
 
 @contextlib.contextmanager
@@ -114,7 +111,7 @@ def _is_in_autocast() -> bool:
     return bool(torch.autocast_decrement_nesting())
 
 
-def _follow_autocast() -> None:
+def _follow_autocast(undo: contextlib.ExitStack) -> None:
     """Watch `torch.autocast` blocks being made, entered and left."""
     autocast: Any = torch.autocast
     make, enter, leave = autocast.__init__, autocast.__enter__, autocast.__exit__
@@ -145,4 +142,4 @@ def _follow_autocast() -> None:
             leave(_blocks.twins[id(block)].pop(), *error)
         return leave(block, *error)
 
-    _undo.enter_context(mock.patch.multiple(autocast, __init__=made, __enter__=entered, __exit__=left))
+    undo.enter_context(mock.patch.multiple(autocast, __init__=made, __enter__=entered, __exit__=left))

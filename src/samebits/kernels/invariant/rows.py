@@ -5,39 +5,66 @@ neither the other rows nor zero terms at its end can change a bit.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from samebits import tile
 from samebits.tile import Global, Span, Tile
 
 BLOCK = 1024
+_HELD_BYTES = 8192
 _LOG2_E = math.log2(math.e)
 
 
-def _total(x: Global, rows: Span, term: Callable[[Tile, Span], Tile]) -> Tile:
-    total = tile.zeros(rows)
-    for step in tile.range(tile.cdiv(x.shape[1], BLOCK)):
+def held_blocks(width: int, itemsize: int) -> int:
+    """Return a kernel's `blocks`: how many a row has if a warp's registers can hold it, and otherwise 0."""
+    return -(-width // BLOCK) if width * itemsize <= _HELD_BYTES else 0
+
+
+class _Rows:
+    """A tile's rows of x. If they are known to have a few `blocks`, they are read once, and else in every pass."""
+
+    def __init__(self, x: Global, blocks: int) -> None:
+        (self.span,) = tile.grid(rows=x.shape[0])
+        self._x, self._blocks, self._held = x, blocks, dict[int, Tile]()
+
+    def _steps(self) -> Iterable[Any]:
+        return range(self._blocks) if self._blocks else tile.range(tile.cdiv(self._x.shape[1], BLOCK))
+
+    def _block(self, step: Any) -> tuple[Tile, Span]:
         span = tile.block(step, BLOCK)
-        total = total + term(tile.load(x[rows, span]), span).sum()
-    return total
+        if not self._blocks:
+            return tile.load(self._x[self.span, span]), span
+        if step not in self._held:
+            self._held[step] = tile.load(self._x[self.span, span])
+        return self._held[step], span
 
+    def inside(self, values: Tile, span: Span, beyond: float) -> Tile:
+        """Replace the values that lie past the row's end."""
+        return tile.where(tile.arange(span) < self._x.shape[1], values, beyond)
 
-def _store_each(x: Global, out: Global, rows: Span, function: Callable[[Tile, Span], Tile]) -> None:
-    for step in tile.range(tile.cdiv(x.shape[1], BLOCK)):
-        span = tile.block(step, BLOCK)
-        tile.store(out[rows, span], function(tile.load(x[rows, span]), span).to(out.dtype))
+    def total(self, term: Callable[[Tile, Span], Tile]) -> Tile:
+        total = tile.zeros(self.span)
+        for step in self._steps():
+            total = total + term(*self._block(step)).sum()
+        return total
 
+    def largest(self) -> Tile:
+        top = tile.full(self.span, value=-math.inf)
+        for step in self._steps():
+            top = tile.maximum(top, self.inside(*self._block(step), -math.inf).amax())
+        return top
 
-def _inside(x: Global, span: Span, values: Tile, beyond: float) -> Tile:
-    """Replace the values that lie past the row's end."""
-    return tile.where(tile.arange(span) < x.shape[1], values, beyond)
+    def store(self, out: Global, function: Callable[[Tile, Span], Tile]) -> None:
+        for step in self._steps():
+            tile.store(out[self.span, tile.block(step, BLOCK)], function(*self._block(step)).to(out.dtype))
 
 
 @tile.kernel
-def row_sums(x: Global, out: Global, is_mean: bool) -> None:
-    (rows,) = tile.grid(rows=x.shape[0])
-    total = _total(x, rows, lambda values, _: values)
-    tile.store(out[rows], (total / x.shape[1] if is_mean else total).to(out.dtype))
+def row_sums(x: Global, out: Global, is_mean: bool, blocks: int = 0) -> None:
+    rows = _Rows(x, blocks)
+    total = rows.total(lambda values, _: values)
+    tile.store(out[rows.span], (total / x.shape[1] if is_mean else total).to(out.dtype))
 
 
 @tile.kernel
@@ -51,16 +78,18 @@ def layer_sums(x: Global, out: Global, is_mean: bool) -> None:
 
 
 @tile.kernel
-def norm(x: Global, out: Global, weight: Global | None, bias: Global | None, eps: float, is_centred: bool) -> None:
+def norm(
+    x: Global, out: Global, weight: Global | None, bias: Global | None, eps: float, is_centred: bool, blocks: int = 0
+) -> None:
     """Layer norm if it `is_centred`, and otherwise RMS norm. The result is rounded once."""
-    (rows,) = tile.grid(rows=x.shape[0])
-    mean = _total(x, rows, lambda values, _: values) / x.shape[1] if is_centred else None
+    rows = _Rows(x, blocks)
+    mean = rows.total(lambda values, _: values) / x.shape[1] if is_centred else None
 
     def square(values: Tile, span: Span) -> Tile:
-        deviations = values if mean is None else _inside(x, span, values - mean, 0)
+        deviations = values if mean is None else rows.inside(values - mean, span, 0)
         return deviations * deviations
 
-    factor = 1 / tile.sqrt(_total(x, rows, square) / x.shape[1] + eps)
+    factor = 1 / tile.sqrt(rows.total(square) / x.shape[1] + eps)
 
     def normed(values: Tile, span: Span) -> Tile:
         values = (values if mean is None else values - mean) * factor
@@ -68,27 +97,24 @@ def norm(x: Global, out: Global, weight: Global | None, bias: Global | None, eps
             values = values * tile.load(weight[span])
         return values if bias is None else values + tile.load(bias[span])
 
-    _store_each(x, out, rows, normed)
+    rows.store(out, normed)
 
 
 @tile.kernel
-def softmax(x: Global, out: Global, is_log: bool) -> None:
-    (rows,) = tile.grid(rows=x.shape[0])
-    top = tile.full(rows, value=-math.inf)
-    for step in tile.range(tile.cdiv(x.shape[1], BLOCK)):
-        part = tile.block(step, BLOCK)
-        top = tile.maximum(top, _inside(x, part, tile.load(x[rows, part]), -math.inf).amax())
+def softmax(x: Global, out: Global, is_log: bool, blocks: int = 0) -> None:
+    rows = _Rows(x, blocks)
+    top = rows.largest()
 
     def power(values: Tile) -> Tile:
         return tile.exp2((values - top) * _LOG2_E)
 
-    total = _total(x, rows, lambda values, span: _inside(x, span, power(values), 0))
+    total = rows.total(lambda values, span: rows.inside(power(values), span, 0))
     if is_log:
         logarithm = _log(total)
-        _store_each(x, out, rows, lambda values, _: (values - top) - logarithm)
+        rows.store(out, lambda values, _: (values - top) - logarithm)
     else:
         factor = 1 / total
-        _store_each(x, out, rows, lambda values, _: power(values) * factor)
+        rows.store(out, lambda values, _: power(values) * factor)
 
 
 def _log(x: Tile) -> Tile:

@@ -123,7 +123,7 @@ class Outputs:
 
     def __init__(self, program: Program, arrays: Sequence[Any]) -> None:
         self._names, self._clashes = [each.name for each in program.arrays], []
-        self._written, memories = program.outputs, list(map(Memory.of, arrays))
+        self.written, memories = program.outputs, list(map(Memory.of, arrays))
         for output, other in itertools.product(program.outputs, range(len(arrays))):
             mine, theirs = memories[output].reach(), memories[other].reach()
             if output == other and memories[output].overlaps_itself():
@@ -140,6 +140,6 @@ class Outputs:
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
         """Tell autograd that the outputs changed in place, so that it refuses to use values that it saved earlier."""
-        for x in (arrays[number] for number in self._written):
+        for x in (arrays[number] for number in self.written):
             if is_tensor(x) and not x.is_inference():
                 sys.modules["torch"].autograd.graph.increment_version(x)

@@ -8,13 +8,13 @@ from samebits.base.errors import Refused
 from samebits.perf import chips
 from samebits.perf.chips import Card
 from samebits.runtime import cuda
-from samebits.runtime.cuda import Arguments
-from samebits.runtime.functions import CudaFunction, tensor_map
+from samebits.runtime.functions import CudaFunction, MapLayout, map_layout
 from samebits.tile.compiler.arrays import ALIGNMENT, Memory, as_struct
 from samebits.tile.compiler.emitter import Emitter
+from samebits.tile.compiler.extents import extents
 from samebits.tile.compiler.schedule import Schedule, Unfit
 from samebits.tile.language.program import Program
-from samebits.tile.launches.tensors import addresses_of, stream_of
+from samebits.tile.launches.tensors import Launcher, stream_of
 from samebits.tile.targets.target import Target
 from samebits.tile.targets.wgmma import TensorMap, WgmmaEmitter
 
@@ -44,36 +44,34 @@ def _load(device: cuda.CudaGpu, target: Target, program: Program, schedule: Sche
     return emitter, function
 
 
-class CudaLaunch:
-    """A program that is compiled and loaded, ready for any tensors with the same shapes and strides as these."""
-
+class CudaLaunch(Launcher):
     def __init__(
         self, device: cuda.CudaGpu, target: Target, program: Program, schedule: Schedule, tensors: Sequence[Any]
     ) -> None:
-        self.schedule, self._device, self._program = schedule, device, program
-        emitter, self._function = _load(device, target, program, schedule)
-        self.threads, self.registers, self.shared = emitter.threads, self._function.registers, emitter.shared
-        self._maps = emitter.maps if isinstance(emitter, WgmmaEmitter) else {}
-        self._memories = list(map(Memory.of, tensors))
-        clusters = emitter.clusters([x.shape for x in self._memories])
-        waves = -(-clusters * schedule.blocks // self._function.resident) if schedule.persistent and clusters else 1
+        self.schedule, self._index = schedule, device.index
+        emitter, function = _load(device, target, program, schedule)
+        self.threads, self.registers, self.shared = emitter.threads, function.registers, emitter.shared
+        memories = list(map(Memory.of, tensors))
+        shapes = [x.shape for x in memories]
+        clusters = emitter.clusters(shapes)
+        waves = -(-clusters * schedule.blocks // function.resident) if schedule.persistent and clusters else 1
         self._blocks = -(-clusters // waves) * schedule.blocks  # the fewest that finish in that many waves
-        self._arguments = functools.lru_cache(maxsize=256)(self._packed)
+        wanted, rows = emitter.maps if isinstance(emitter, WgmmaEmitter) else {}, extents(program, shapes).rows
+        maps = [_layout(each, program, memories[each.array], rows) for each in wanted]
+        self._launch = function.bound(self._blocks, [as_struct(0, memory) for memory in memories], maps)
 
-    def __call__(self, tensors: Sequence[Any]) -> None:
+    def start(self, addresses: Sequence[int]) -> None:
         if self._blocks:
-            self._function.start(self._blocks, stream_of(self._device.index), self._arguments(*addresses_of(tensors)))
+            self._launch(stream_of(self._index), addresses)
 
-    def _packed(self, *addresses: int) -> Arguments:
-        arrays = map(as_struct, addresses, self._memories)
-        return Arguments([*arrays, *(self._map(each, addresses[each.array]) for each in self._maps)])
 
-    def _map(self, wanted: TensorMap, address: int) -> bytes:
-        """Return the TMA descriptor of an array. Its axes go from the contiguous one outward."""
-        shape, strides, itemsize = self._memories[wanted.array]
-        axes = list(range(len(shape)))[::-1]
-        if self._program.arrays[wanted.array].layout == "column_major":
-            axes[:2] = reversed(axes[:2])
-        sizes = [max(1, shape[axis]) for axis in axes]
-        steps = [strides[axis] if shape[axis] > 1 else ALIGNMENT for axis in axes[1:]]
-        return tensor_map(self._device, address, itemsize, sizes, steps, wanted.lines, wanted.width)
+def _layout(wanted: TensorMap, program: Program, memory: Memory, rows: int) -> MapLayout:
+    """Describe an array to TMA, for a grid of so many rows. Its axes go from the contiguous one outward."""
+    shape, strides, itemsize = memory
+    axes = list(range(len(shape)))[::-1]
+    if program.arrays[wanted.array].layout == "column_major":
+        axes[:2] = reversed(axes[:2])
+    sizes = [max(1, shape[axis]) for axis in axes]
+    steps = [strides[axis] if shape[axis] > 1 else ALIGNMENT for axis in axes[1:]]
+    lines = min(wanted.lines, rows) if wanted.is_clipped else wanted.lines
+    return map_layout(wanted.array, itemsize, sizes, steps, lines, wanted.width)

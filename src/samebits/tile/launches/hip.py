@@ -13,7 +13,7 @@ from samebits.tile.compiler.arrays import Memory, as_struct
 from samebits.tile.compiler.emitter import Emitter
 from samebits.tile.compiler.schedule import Schedule
 from samebits.tile.language.program import Program
-from samebits.tile.launches.tensors import addresses_of, stream_of
+from samebits.tile.launches.tensors import Launcher, stream_of
 from samebits.tile.targets.facts import CDNA
 from samebits.tile.targets.target import Target
 
@@ -43,9 +43,7 @@ def _load(device: hip.HipGpu, target: Target, program: Program, schedule: Schedu
         return emitter, hip.HipFunction(device, code, emitter.name)
 
 
-class HipLaunch:
-    """A program that is compiled and loaded, ready for any tensors with the same shapes and strides as these."""
-
+class HipLaunch(Launcher):
     def __init__(
         self, device: hip.HipGpu, target: Target, program: Program, schedule: Schedule, tensors: Sequence[Any]
     ) -> None:
@@ -53,8 +51,8 @@ class HipLaunch:
         self._emitter, self._function = _load(device, target, program, schedule)
         self._blocks = block_count(self._emitter, [x.shape for x in self._memories], device.multiprocessors)
 
-    def __call__(self, tensors: Sequence[Any]) -> None:
+    def start(self, addresses: Sequence[int]) -> None:
         if self._blocks:
-            arguments = b"".join(map(as_struct, addresses_of(tensors), self._memories))
+            arguments = b"".join(map(as_struct, addresses, self._memories))
             with sys.modules["torch"].cuda.device(self._index):
                 self._function.start(self._blocks, self._emitter.threads, stream_of(self._index), arguments)

@@ -1,24 +1,26 @@
 """The handling of PyTorch tensors that CUDA and HIP launches share."""
 
+import abc
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from samebits.tile.compiler.arrays import padded_shape
 from samebits.tile.compiler.schedule import Schedule
 from samebits.tile.language.program import ArrayType
 
 
-class Launcher(Protocol):
+class Launcher(abc.ABC):
     """A compiled kernel, which can be started on any tensors with the shapes and strides that it was made for."""
 
     schedule: Schedule
 
-    def __call__(self, tensors: Sequence[Any]) -> None: ...
+    @abc.abstractmethod
+    def start(self, addresses: Sequence[int]) -> None:
+        """Launch it on the arrays at these addresses, in PyTorch's current stream."""
 
-
-def addresses_of(tensors: Sequence[Any]) -> list[int]:
-    return [x.data_ptr() or x.untyped_storage().data_ptr() for x in tensors]  # an empty view's own pointer is 0
+    def __call__(self, tensors: Sequence[Any]) -> None:
+        self.start([x.data_ptr() or x.untyped_storage().data_ptr() for x in tensors])  # an empty view's pointer is 0
 
 
 def stream_of(index: int) -> int:

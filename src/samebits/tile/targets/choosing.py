@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from samebits.tile.compiler import placement
 from samebits.tile.compiler.extents import Extents, extents
 from samebits.tile.compiler.schedule import Schedule, Unfit
 from samebits.tile.language.ir import StageOp
 from samebits.tile.language.program import Program
-from samebits.tile.targets.estimate import Estimate
+from samebits.tile.targets.estimate import Estimate, straddling
 from samebits.tile.targets.facts import INSTRUCTIONS, METAL_LIMITS
 from samebits.tile.targets.target import Target
 
@@ -51,6 +51,22 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     except Unfit as error:
         raise Unfit(f"{program.name} is too large for {target.architecture}: even with {_SMALLEST}, {error}") from None
     return iter([_SMALLEST])
+
+
+def default_schedule(program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> Schedule:
+    """Return the first of the candidates. Ranking them takes milliseconds, so similar shapes share the answer."""
+    batches, rows, columns = extents(program, shapes)
+    step = 16 if rows <= 128 else 64
+    magnitudes = [(n - 1).bit_length() for shape in shapes for n in shape]
+    key = batches, -(-rows // step) * step, columns, *magnitudes, *straddling(program, shapes).values()
+    if key not in (chosen := _chosen(program, target)):
+        chosen[key] = next(candidates(program, target, shapes))
+    return chosen[key]
+
+
+@lru_cache(maxsize=256)
+def _chosen(program: Program, target: Target) -> dict[tuple[object, ...], Schedule]:
+    return {}
 
 
 def _for_long_rows(program: Program, target: Target) -> Iterator[Schedule]:

@@ -12,10 +12,19 @@ from samebits.tile.language.ir import ElementwiseOp, EndOp, LoopOp, MmaOp, Stage
 from samebits.tile.language.program import Program
 from samebits.tile.targets.facts import COSTS
 from samebits.tile.targets.target import Target
+from samebits.tile.targets.wgmma import is_clipped
 
 
 def _bytes(op: TileOp, schedule: Schedule) -> int:
     return length_of(op.shape[0], schedule) * length_of(op.shape[1], schedule) * op.format.itemsize
+
+
+def straddling(program: Program, shapes: Sequence[Sequence[int]]) -> dict[StageOp, bool]:
+    """Return for each shared tile whether its lines may start inside one of L2's lines of 128 bytes."""
+    return {
+        op: shapes[op.window.array][placement.contiguous_axis(program, op) - 2] * op.format.itemsize % 128 > 0
+        for op in program.of_kind(StageOp)
+    }
 
 
 class Estimate:
@@ -29,10 +38,7 @@ class Estimate:
         for loop in program.of_kind(LoopOp):
             self._steps[loop] = max(0, evaluate(loop.steps, dict.fromkeys(variables(loop.steps), 0) | known))
         self._products, self._stores = program.of_kind(MmaOp), program.of_kind(StoreOp)
-        self._straddles = {
-            op: shapes[op.window.array][placement.contiguous_axis(program, op) - 2] * op.format.itemsize % 128 > 0
-            for op in program.of_kind(StageOp)
-        }
+        self._straddles = straddling(program, shapes)
         self._busy_loops = {op.loop for op in program.ops if op.loop and not isinstance(op, StageOp | MmaOp | EndOp)}
 
     def cycles(self, schedule: Schedule, most_stages: int) -> float:
@@ -45,7 +51,11 @@ class Estimate:
             weight = COSTS["straddling"] if straddles else 1
             if "rows" in op.shape:
                 a_bytes += size
-                fetched += size * (weight + COSTS["filling"] * max(0, 1 - rows / schedule.rows)) / wide
+                missing = max(0, 1 - rows / schedule.rows)
+                if target.instruction == "wgmma" and is_clipped(self._program, op, schedule):
+                    fetched += size * weight * (1 - missing)
+                else:
+                    fetched += size * (weight + COSTS["filling"] * missing) / wide
             else:
                 b_bytes += size
                 fetched += size * weight / high

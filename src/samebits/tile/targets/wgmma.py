@@ -24,11 +24,15 @@ _BUFFER = 2048  # the bytes of shared memory through which a warp stores one pan
 
 
 class TensorMap(NamedTuple):
-    """A TMA descriptor that the kernel needs: it moves boxes of `lines` x `width` bytes to or from an array."""
+    """A TMA descriptor that the kernel needs: it moves boxes of `lines` x `width` bytes to or from an array.
+
+    If it `is_clipped`, a box has no more lines than the grid has rows.
+    """
 
     array: int
     lines: int
     width: int
+    is_clipped: bool = False
 
 
 class _Running(NamedTuple):
@@ -36,6 +40,15 @@ class _Running(NamedTuple):
 
     results: tuple[str, ...]
     releases: list[tuple[Ring, str]]
+
+
+def is_clipped(program: Program, stage: StageOp, schedule: Schedule) -> bool:
+    """Return whether a grid that is lower than one tile fetches only its own rows of this shared tile.
+
+    TMA is slow to fill lines with zeros. The tile's other rows then hold anything, but no row of a result depends on
+    another, and theirs are never stored.
+    """
+    return stage.shape[1 - placement.contiguous_axis(program, stage)] == "rows" and schedule.cluster[1] == 1
 
 
 def _wrapper(name: str, shape: str, count: int, in_registers: bool, transposed: list[bool]) -> str:
@@ -133,9 +146,11 @@ class WgmmaEmitter(NvidiaEmitter):
         """Return the parameter that holds an operation's TMA descriptor, adding it if it is new."""
         if isinstance(op, StageOp):
             lines, width = self.panels[op].lines // self._sharers(op), self.panels[op].width
+            wanted = TensorMap(op.window.array, lines, width, is_clipped(self.program, op, self.schedule))
         else:
             lines, _, width = self._tma_stores[op]
-        return self.maps.setdefault(TensorMap(op.window.array, lines, width), f"map{len(self.maps)}")
+            wanted = TensorMap(op.window.array, lines, width)
+        return self.maps.setdefault(wanted, f"map{len(self.maps)}")
 
     def _coordinates(self, op: MemoryOp, prefix: str) -> str:
         """Return a window's corner as TMA takes it, with the contiguous axis first."""
@@ -183,7 +198,9 @@ class WgmmaEmitter(NvidiaEmitter):
 
     def _start(self, fetch: Fetch) -> None:
         slot = self._slot(fetch)
-        self.write(f"const Slot {slot} = {self._ring(self.ring_of[fetch])}.claim();")
+        clipped = sum(self.panels[op].length for op in fetch.stages if is_clipped(self.program, op, self.schedule))
+        missing = f"{clipped} * maximum(ROWS - {self.integer(self.program.grid.rows)}, 0)" if clipped else ""
+        self.write(f"const Slot {slot} = {self._ring(self.ring_of[fetch])}.claim({missing});")
         for op, tile in self.shared_tiles(fetch, f"{slot}.address").items():
             apart = self.schedule.cluster[0] if "rows" in op.shape else 1  # between the ranks of blocks that share it
             arguments = f"{tile}, {slot}.full, {self._map(op)}, {self._coordinates(op, 'grid.')}"

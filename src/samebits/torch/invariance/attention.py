@@ -31,29 +31,44 @@ def check(q: Any, k: Any, v: Any, mask: Any, dropout: float) -> None:
             raise Uncovered("its mask does not match")
 
 
-def attend(q: Any, k: Any, v: Any, keys: masks.Keys, is_causal: bool, scale: float | None, cap: float = 0.0) -> Any:
-    """Return attention's result for operands that `check` has passed."""
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    keys: masks.Keys,
+    is_causal: bool,
+    scale: float | None,
+    cap: float = 0.0,
+    tokens_first: bool = False,
+) -> Any:
+    """Return attention's result for operands that `check` has passed.
+
+    Args:
+        tokens_first: Whether the result has its tokens before its heads, as a model's next layer wants them.
+    """
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     if not (0 < scale < math.inf and 0 <= cap < math.inf):
         raise Uncovered("its scale is not positive")
-    shape, bias = (*q.shape[:3], v.shape[3]), keys.bias
-    sharing = q.shape[1] // k.shape[1]
-    if q.shape[2] == 1 < sharing <= kernels.BAND and not is_causal and (bias is None or bias.shape[1] == 1):
-        q = q[:, :, 0].unflatten(1, (-1, sharing))  # the heads that share their keys become the rows of one tile
+    batch, heads, queries, _ = q.shape
+    result = q.new_empty(batch, *((queries, heads) if tokens_first else (heads, queries)), v.shape[3])
+    out, bias, sharing = result.transpose(1, 2) if tokens_first else result, keys.bias, heads // k.shape[1]
+    if queries == 1 < sharing <= kernels.BAND and not is_causal and (bias is None or bias.shape[1] == 1):
+        # The heads that share their keys become the rows of one tile.
+        q, out = (x[:, :, 0].unflatten(1, (-1, sharing)) for x in (q, out))
         bias = bias if bias is None else bias.expand(-1, -1, sharing, -1)
 
     size, value_size = (-(-x.shape[3] // 16) * 16 for x in (q, v))
     form = kernels.Form(size, value_size, float(scale), float(cap), is_causal)
     groups = -(-k.shape[2] // kernels.GROUP) + keys.may_have_dropped
-    out, operands = q.new_empty((*q.shape[:3], v.shape[3])), (q, k, v, bias, keys.ranges, keys.anchors)
+    operands = q, k, v, bias, keys.ranges, keys.anchors
     if groups == 1:
         launch(kernels.attention, *operands, out[:, :, None], None, None, form)
-        return out.view(shape)
+        return result
     each = *q.shape[:2], groups, q.shape[2]
     parts = [q.new_empty(sizes, dtype=torch.float32) for sizes in ((*each, v.shape[3]), each, each)]
     launch(kernels.attention, *operands, *parts, form)
     launch(kernels.merge, *parts, out)
-    return out.view(shape)
+    return result
 
 
 def scaled_dot_product_attention(

@@ -5,16 +5,18 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
 import torch
 
+from samebits.tile.launches import shortcuts
 from samebits.torch.invariance import attention, masks, operators
 from samebits.torch.invariance.run import Invariance, current, may_wait
 from samebits.torch.keys import is_invariant_here
+from samebits.torch.patches import Patches
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -33,28 +35,13 @@ class _Passes(threading.local):
         self.open: list[_Pass] = []
 
 
-_passes, _lock, _undo, _users = _Passes(), threading.Lock(), contextlib.ExitStack(), 0
+_passes = _Passes()
 
 
-@contextlib.contextmanager
-def mended() -> Iterator[None]:
-    """Stand between transformers and its models while any thread is in this context. Other threads see no change."""
-    global _users
-    with _lock:
-        if not _users and "transformers" in sys.modules:
-            _patch()
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
-
-
-def _patch() -> None:
-    transformers = sys.modules["transformers"]
+def _patch(undo: contextlib.ExitStack) -> None:
+    """Stand between transformers and its models. Threads that are not inside `invariant` see no change."""
+    if not (transformers := sys.modules.get("transformers")):
+        return
     models, interface = transformers.PreTrainedModel, transformers.AttentionInterface
     call, choose = models.__call__, interface.get_interface
 
@@ -70,8 +57,11 @@ def _patch() -> None:
             return functools.partial(_attend, run, function, name != "sdpa")
         return function
 
-    _undo.enter_context(mock.patch.object(models, "__call__", called))
-    _undo.enter_context(mock.patch.object(interface, "get_interface", chosen))
+    undo.enter_context(mock.patch.object(models, "__call__", called))
+    undo.enter_context(mock.patch.object(interface, "get_interface", chosen))
+
+
+mended = Patches(_patch).applied
 
 
 def _call(run: Invariance, call: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
@@ -187,7 +177,9 @@ def _attend(
         keys = _described(mask, seen, q, k.shape[2], slides)
         is_causal = bool(is_causal and mask is None and q.shape[2] > 1 and not is_eager)
         cap = (options.get("softcap") if is_eager else None) or 0.0  # transformers' sdpa ignores it
-        return attention.attend(q, k, v, keys, is_causal, options.get("scaling"), cap).transpose(1, 2).contiguous()
+        how = is_causal, options.get("scaling"), cap
+        call = shortcuts.Call((attention.attend, *how), (q, k, v, *keys))
+        return call.result(lambda: attention.attend(q, k, v, keys, *how, tokens_first=True))
 
     tensors = [x for x in (q, k, v, mask) if x is not None]
     return operators.computed(run, _SDPA, tensors, ours, lambda: theirs()[0]), None

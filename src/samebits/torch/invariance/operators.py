@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from samebits.tile.launches import shortcuts
 from samebits.torch.building import is_building_a_model
 from samebits.torch.invariance import attention, products, rows
 from samebits.torch.invariance.run import Invariance, Uncovered, current
-from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is_invariant_here
+from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is_invariant_here, without_autocast
 from samebits.torch.mode import open_mode
 from samebits.torch.simulation import places
 
@@ -71,7 +72,7 @@ def key() -> SpareKey:
     for name in (*KERNELS, *REWRITTEN):
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        found.aten.impl(name, functools.partial(_replaced, name, operator), with_keyset=True)
+        found.aten.impl(name, _kernel_for(name, operator), with_keyset=True)
     return found
 
 
@@ -99,7 +100,7 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
     """
     try:
         _check_plain(tensors)
-        with ourselves(), torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        with ourselves(), torch.no_grad(), without_autocast():
             result = ours()
     except Uncovered as reason:
         with key().excluded():
@@ -109,7 +110,7 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
     if result is NotImplemented:
         return stock()
     run.operators[name] += 1
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    if _needs_gradient(tensors):
         with ourselves():
             values, result = result, stock()
             result.data.copy_(values)  # which autograd does not count as a change
@@ -121,8 +122,13 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
 @contextlib.contextmanager
 def ourselves() -> Iterator[None]:
     """Keep our own work from this key and from any mode. Outside the kernels it is exact on every device."""
-    with key().excluded(), _disable_current_modes(), torch._C.DisableTorchFunction():
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    with key().excluded(), modes, torch._C.DisableTorchFunction():
         yield
+
+
+def _needs_gradient(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def _check_plain(tensors: Sequence[Any]) -> None:
@@ -136,7 +142,22 @@ def _check_plain(tensors: Sequence[Any]) -> None:
             raise Uncovered(f"{x.dtype} is not covered")
 
 
-def _replaced(name: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel_for(name: str, operator: Any) -> Callable[..., Any]:
+    """Return what PyTorch calls in place of an operator. On a GPU, most calls repeat an earlier one's launches."""
+    short = name.partition(".")[0]
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_backward = torch._C._current_graph_task_id() >= 0
+        call = shortcuts.Call((name, keys.raw_repr(), torch.is_grad_enabled(), is_backward, *kwargs.items()), args)
+        if (run := current()) and (result := call.repeated()) is not None:
+            run.operators[short] += 1
+            return result
+        return _replaced(name, operator, keys, call, args, kwargs)
+
+    return kernel
+
+
+def _replaced(name: str, operator: Any, keys: Any, call: shortcuts.Call, args: Any, kwargs: Any) -> Any:
     def stock() -> Any:
         if not is_invariant_here():  # it was left to PyTorch, so `reproduce` must get the chance to route it
             return operator(*args, **kwargs)
@@ -150,4 +171,7 @@ def _replaced(name: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any)
         return stock() if result is NotImplemented else result
     if not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return stock()
-    return computed(run, short, tensors, lambda: KERNELS[name](*args, **kwargs), stock)
+    ours = functools.partial(KERNELS[name], *args, **kwargs)
+    if not (_needs_gradient(tensors) or keys.has(torch._C.DispatchKey.Python)):
+        ours = functools.partial(call.watched, ours)
+    return computed(run, short, tensors, ours, stock)

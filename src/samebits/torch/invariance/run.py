@@ -75,9 +75,11 @@ def opened(run: Invariance) -> Iterator[None]:
 
 def current() -> Invariance | None:
     """Return this thread's innermost context. A thread that computes gradients has none, and gets the latest."""
-    entries = _open[::-1]
-    own = (run for thread, run in entries if thread == threading.get_ident())
-    return next(own, entries[0][1] if entries else None)
+    entries, own = _open[::-1], threading.get_ident()
+    for thread, run in entries:
+        if thread == own:
+            return run
+    return entries[0][1] if entries else None
 
 
 def running() -> Invariance:

@@ -82,9 +82,11 @@ template <int START, int DEPTH, int SIZE, int BYTES, int BARRIERS, int BLOCKS> s
     if (++head == DEPTH) head = 0, parity ^= 1;
     return slot;
   }
-  INLINE Slot claim() {
+  // `missing` bytes of the slot will not be fetched.
+  INLINE Slot claim(int missing = 0) {
     await(empty(head), parity ^ 1);
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(head)), "n"(BYTES) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(head)), "r"(BYTES - missing)
+                 : "memory");
     return advance();
   }
   // A block must outlast the arrivals that its neighbours send it.
