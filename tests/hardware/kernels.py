@@ -1,11 +1,14 @@
 """Tile programs on a live GPU.
 
-`python -m tests.hardware.kernels record FILE` writes data/h100-kernels.npz. compute-sanitizer runs `ragged`.
+`python -m tests.hardware.kernels record FILE` writes data/h100-kernels.npz, and `invariant FILE` writes
+data/h100-invariant.json. compute-sanitizer runs `ragged`.
 """
 
 import contextlib
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -81,9 +84,14 @@ def record(path):
     np.savez_compressed(path, **arrays)
 
 
+def invariant(path):
+    found = {name: invariant_calls.digest(launched(call)) for name, call in invariant_calls.all_calls().items()}
+    Path(path).write_text(json.dumps(found, indent=1) + "\n")
+
+
 def ragged():
     few_rows = {"few rows": programs.product(3, 136, 272, "bf16", "bf16", turn="b")}
-    for name, call in (invariant_calls.calls(7) | few_rows | programs.calls(7)).items():
+    for name, call in (invariant_calls.all_calls(7) | few_rows | programs.calls(7)).items():
         for instruction in INSTRUCTIONS:
             for schedule in fitting(call, instruction)[:4]:
                 launched(call, instruction=instruction, schedule=schedule)
@@ -91,4 +99,4 @@ def ragged():
 
 
 if __name__ == "__main__":
-    {"record": record, "ragged": ragged}[sys.argv[1]](*sys.argv[2:])
+    {"record": record, "invariant": invariant, "ragged": ragged}[sys.argv[1]](*sys.argv[2:])

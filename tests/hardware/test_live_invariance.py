@@ -10,20 +10,17 @@ import torch
 
 from tests.hardware.kernels import INSTRUCTIONS, fitting
 from tests.hardware.test_live_kernels import check
-from tests.kernels.invariant_calls import calls
+from tests.helpers import seeded
+from tests.kernels.invariant_calls import all_calls
 from tests.torch.architectures import DECODERS, ENCODERS, build, tokens
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.usefixtures("hopper"),
-    pytest.mark.filterwarnings("ignore:the invariant kernels have never run"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 
 @pytest.mark.parametrize("instruction", INSTRUCTIONS)
-@pytest.mark.parametrize("name", calls())
+@pytest.mark.parametrize("name", all_calls())
 def test_the_kernels_give_the_interpreters_bits(name, instruction):
-    call = calls(21)[name]
+    call = all_calls(21)[name]
     check(call, instruction, fitting(call, instruction)[:3])
 
 
@@ -39,7 +36,7 @@ def test_every_invariance_holds_and_the_cpu_gives_the_same_logits(name):
             assert found, found
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "qwen3_moe"])
 def test_a_cuda_graph_decodes_with_the_prefills_bits(name):
     from transformers import StaticCache
 
@@ -70,3 +67,45 @@ def test_a_repeated_call_reads_its_own_operands_and_keeps_its_gradient():
             with torch.no_grad(), torch.autocast("cuda", torch.float16):
                 assert layer(x).dtype == torch.float16
     assert run.operators == {"linear": 3 * len(inputs)}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", "bfloat16"), ("mistral", "float16"), ("gemma2", "bfloat16"), ("mixtral", "float16")]
+)
+def test_random_padded_batches_give_the_cpus_logits_across_a_group(name, dtype):
+    model, rng = build(name, getattr(torch, dtype), max_position_embeddings=4400), seeded("batches", name)
+    sequence = tokens(1, 4230)
+    with sb.torch.invariant("h100"), torch.no_grad():
+        predicted = model(sequence).logits[0]
+    model.cuda()
+    for length in (1, 63, 64, 65, 127, 128, 129, 4095, 4096, 4097, 4230):
+        rows, before, after = rng.integers([1, 0, 0], [6, 150, 20]).tolist()
+        batch, row = tokens(rows, before + length + after, "cuda"), int(rng.integers(rows))
+        mask, own = torch.ones_like(batch), slice(before, before + length)
+        mask[row], batch[row, own] = 0, sequence[0, :length]
+        mask[row, own] = 1
+        with sb.torch.invariant(), torch.no_grad():
+            sb.testing.assert_bits_equal(model(batch, attention_mask=mask).logits[row, own], predicted[:length])
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_gives_the_logits_that_a_trainer_computes(name, cache):
+    model, x = build(name, device="cuda"), tokens(3, 120, "cuda")
+    mask = (torch.arange(140, device="cuda") >= torch.tensor([[0], [9], [77]], device="cuda")).long()
+    options = {"min_new_tokens": 20, "max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
+    with sb.torch.invariant():
+        made = model.generate(x, attention_mask=mask[:, :120], cache_implementation=cache, **options)
+        trained = model(made.sequences, attention_mask=mask).logits[:, 119:-1].float()
+    sb.testing.assert_bits_equal(torch.stack(made.logits, 1), trained.detach())
+    trained.square().mean().backward()
+    assert model.lm_head.weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_a_cpu_verifies_a_transcript_from_the_gpu(samples):
+    model = build("llama", device="cuda")
+    with sb.torch.invariant():
+        made = sb.transcribe(model, tokens(3, 120, "cuda"), min_new_tokens=20, max_new_tokens=20, do_sample=samples)
+    found = sb.verify(made[1], model=model.cpu())
+    assert (made[1].invariant, bool(found)) == (1, True), found

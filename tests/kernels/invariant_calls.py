@@ -1,10 +1,16 @@
 """Small calls of the invariant kernels, on ragged shapes, which between them take every path."""
 
+import hashlib
+
 import numpy as np
 
 from samebits.kernels.invariant import attention, products, rows
 from tests.helpers import normal, seeded
 from tests.tile.programs import Call, empty
+
+
+def digest(outputs):
+    return hashlib.sha256(b"".join(x.tobytes() for x in outputs)).hexdigest()[:16]
 
 
 def attending(format, size, queries, keys, *, causal=False, masked=False, groups=1, cap=0.0):
@@ -51,3 +57,19 @@ def calls(scale=1):
         "wide heads": attending("bf16", 256, m, 70),
         "merge": Call(attention.merge, [*parts, empty("bf16", 2, 1, m, 24)], (3,)),
     }
+
+
+def held_calls(scale=1):
+    """The calls whose kernels are compiled for a number of blocks."""
+    rng, m = seeded("held calls"), 5 * scale
+    x, weight, wide = normal(rng, (m, 4088), "bf16"), normal(rng, 4088, "bf16"), normal(rng, (m, 7201), "fp32")
+    return {
+        "held norm": Call(
+            rows.norm, [x, empty("bf16", m, 4088), weight, None, 1e-5, False, rows.held_blocks(4088, 2)], (1,)
+        ),
+        "unrolled sum": Call(rows.row_sums, [wide, empty("fp32", m), False, rows.unrolled_blocks(7201)], (1,)),
+    }
+
+
+def all_calls(scale=1):
+    return calls(scale) | held_calls(scale)

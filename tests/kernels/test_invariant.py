@@ -1,6 +1,5 @@
 """The kernels behind `sb.torch.invariant`, on each target that needs no GPU."""
 
-import hashlib
 import re
 import shutil
 
@@ -11,26 +10,32 @@ from samebits import tile
 from samebits.kernels.invariant import VERSION
 from samebits.tile.language.program import Misuse
 from tests.helpers import assert_same_bits
-from tests.kernels.invariant_calls import calls
+from tests.kernels.invariant_calls import calls, digest, held_calls
 from tests.tile.test_cuda import machine_code  # noqa: F401
 
-CALLS = calls()
+CALLS, HELD = calls(), held_calls()
+ALL = CALLS | HELD
 ON_METAL = [name for name in CALLS if name not in ("experts", "causal", "groups", "wide heads")]  # bf16, or too large
 
 
 def test_the_orders_are_those_of_their_version():
     """Transcripts name the version, so a change to any bit here needs a new one, with the old one kept."""
-    results = b"".join(x.tobytes() for call in CALLS.values() for x in call.interpreted())
-    assert {VERSION: hashlib.sha256(results).hexdigest()[:16]} == {1: "17cbdaa248d192cd"}
+    assert {VERSION: digest(x for call in CALLS.values() for x in call.interpreted())} == {1: "17cbdaa248d192cd"}
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_holding_a_row_changes_no_bit(name):
+    call = HELD[name]
+    assert_same_bits(call.interpreted()[0], call._replace(arguments=[*call.arguments[:-1], 0]).interpreted()[0])
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 @pytest.mark.parametrize(
     ("name", "target", "gpu"),
-    [(name, "gfx942", "mi300x") for name in CALLS] + [(name, "metal", "m4") for name in ON_METAL],
+    [(name, "gfx942", "mi300x") for name in ALL] + [(name, "metal", "m4") for name in ON_METAL],
 )
 def test_the_sources_give_the_interpreters_bits(name, target, gpu):
-    for got, expected in zip(CALLS[name].simulated(target, gpu=gpu), CALLS[name].interpreted(gpu), strict=True):
+    for got, expected in zip(ALL[name].simulated(target, gpu=gpu), ALL[name].interpreted(gpu), strict=True):
         assert_same_bits(got, expected)
 
 

@@ -13,7 +13,6 @@ from samebits.ops.attention.cudnn import TIMING
 from samebits.ops.base.operator import Target
 from samebits.torch.emulation import reproducing, reproducing_mode
 from samebits.torch.invariance.context import invariant
-from samebits.torch.invariance.run import NEVER_RUN
 from samebits.verifying import models, passes
 from samebits.verifying.attention import Fork
 from samebits.verifying.invariant import logits_in_chunks
@@ -101,7 +100,6 @@ class Check:
         return found[-1]
 
     def _first_departure_in_a_prefill(self) -> Departure | None:
-        self._notes.append(NEVER_RUN)
         with invariant() as run:
             run._is_quiet = True
             for first, logits in logits_in_chunks(self._model, self._transcript):

@@ -84,7 +84,8 @@ def attention(
         tops: With several groups, each one's largest exponent.
         totals: With several groups, each one's sum of powers.
     """
-    batch, head, group, rows = tile.grid(*out.shape[:3], rows=q.shape[2])
+    # A causal tile's work differs from group to group, so the groups come first, and every thread block meets each.
+    group, batch, head, rows = tile.grid(out.shape[2], *out.shape[:2], rows=q.shape[2])
     key_head, count, size = head // (q.shape[1] // k.shape[1]), k.shape[2], block_size(form.size, form.value_size)
     features, value_features = tile.block(0, form.size), tile.block(0, form.value_size)
     anchor = 0 if anchors is None else tile.read(anchors[_shared(batch, anchors, 0)], -GROUP, count)

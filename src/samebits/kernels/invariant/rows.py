@@ -13,18 +13,24 @@ from samebits.tile import Global, Span, Tile
 
 BLOCK = 1024
 _HELD_BYTES = 8192
+_MOST_UNROLLED = 8
 _LOG2_E = math.log2(math.e)
 
 
 def held_blocks(width: int, itemsize: int) -> int:
-    """Return a kernel's `blocks`: how many a row has if a warp's registers can hold it, and otherwise 0."""
+    """Return the `blocks` for an RMS norm: how many a row has if a warp's registers can hold it, and otherwise 0."""
     return -(-width // BLOCK) if width * itemsize <= _HELD_BYTES else 0
+
+
+def unrolled_blocks(width: int) -> int:
+    """Return the `blocks` for a sum, which holds no block but is quicker if it can ask for several at once."""
+    return -(-width // BLOCK) if width <= _MOST_UNROLLED * BLOCK else 0
 
 
 class _Rows:
     """A tile's rows of x. If they are known to have a few `blocks`, they are read once, and else in every pass."""
 
-    def __init__(self, x: Global, blocks: int) -> None:
+    def __init__(self, x: Global, blocks: int = 0) -> None:
         (self.span,) = tile.grid(rows=x.shape[0])
         self._x, self._blocks, self._held = x, blocks, dict[int, Tile]()
 
@@ -101,8 +107,8 @@ def norm(
 
 
 @tile.kernel
-def softmax(x: Global, out: Global, is_log: bool, blocks: int = 0) -> None:
-    rows = _Rows(x, blocks)
+def softmax(x: Global, out: Global, is_log: bool) -> None:
+    rows = _Rows(x)
     top = rows.largest()
 
     def power(values: Tile) -> Tile:

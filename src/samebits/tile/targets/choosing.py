@@ -16,6 +16,7 @@ from samebits.tile.targets.facts import INSTRUCTIONS, METAL_LIMITS
 from samebits.tile.targets.target import Target
 
 _SMALLEST = Schedule(64, 16, 1, 4)
+_WITH_NO_PRODUCTS = Schedule(64, 32, 1, 4, persistent=False)  # many small blocks hide the latency of loads
 _MOST_WHOLE_ROWS = 32  # for one warp, in a grid with no columns; with more, attention spills registers on AMD
 
 
@@ -37,6 +38,8 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     ]
     if target.nvidia:
         schedules.sort(key=partial(Estimate(program, target, shapes).cycles, most_stages=facts.most_stages))
+        if not stages and program.grid.columns is not None:
+            schedules.insert(0, _WITH_NO_PRODUCTS)
     else:
         schedules.sort(key=partial(_rough_cost, target, extents(program, shapes)))
     fits = partial(_fits, program, target)

@@ -48,6 +48,9 @@ class MmaEmitter(NvidiaEmitter):
     def kernel(self) -> None:
         self.write("const int warp = threadIdx.x / 32;")
         with self.tiles():
+            if self.program.has_long_rows and self.across == 1 and not self.rings:
+                # No warp waits for another, so one whose rows are all past the grid may leave.
+                self.write(f"if (grid.row + warp >= {self.integer(self.program.grid.rows)}) continue;")
             self.compute()
 
     def _in_runs(self, op: MemoryOp) -> bool:

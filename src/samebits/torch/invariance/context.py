@@ -1,7 +1,6 @@
 """`invariant`, which joins the kernels, the mending of models and, on a CPU, `reproduce`."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +9,7 @@ from samebits.base.errors import BadType, BadValue
 from samebits.torch import process
 from samebits.torch.emulation import nvidia_target, reproduce
 from samebits.torch.invariance import models, operators, uncovered
-from samebits.torch.invariance.run import NEVER_RUN, Invariance, InvarianceWarning, opened
+from samebits.torch.invariance.run import Invariance, opened
 from samebits.torch.layers import unfused_layers
 from samebits.torch.mode import open_mode
 
@@ -42,10 +41,8 @@ def invariant(gpu: str | None = None) -> Iterator[Invariance]:
     reproduced = str(mode.target.gpu) if mode and mode.takes_all else None
     if gpu is not None and reproduced not in (None, str(nvidia_target(gpu).gpu)):
         raise BadValue(f"this is inside reproduce({reproduced!r}), so gpu must be that or None, not {gpu!r:.40}")
-    if not (gpu or reproduced):
-        if not torch.cuda.is_available():
-            raise BadValue("there is no GPU here, so name the one whose bits to give, as in invariant(gpu='h100')")
-        warnings.warn(NEVER_RUN, InvarianceWarning, stacklevel=3)
+    if not (gpu or reproduced or torch.cuda.is_available()):
+        raise BadValue("there is no GPU here, so name the one whose bits to give, as in invariant(gpu='h100')")
     uncovered.watch()
     run = Invariance(gpu or reproduced)
     if mode and mode.target.engine:

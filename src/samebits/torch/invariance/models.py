@@ -1,41 +1,19 @@
-"""Mend at a transformers model's boundary what no kernel can: positions, and what attention must know of them."""
+"""Mend at a transformers model's boundary what no kernel can: positions, and the choice of attention."""
 
 import contextlib
 import functools
 import inspect
 import sys
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
 import torch
 
-from samebits.tile.launches import shortcuts
-from samebits.torch.invariance import attention, masks, operators
+from samebits.torch.invariance.interface import SDPA, Pass, attend, passes, window_of
 from samebits.torch.invariance.run import Invariance, current, may_wait
 from samebits.torch.keys import is_invariant_here
 from samebits.torch.patches import Patches
-
-_SDPA = "scaled_dot_product_attention"
-
-
-@dataclass
-class _Pass:
-    """One call of a model. Its layers share their masks, so each is described once."""
-
-    model: Any
-    positions: Any
-    described: dict[tuple[Any, ...], tuple[Any, masks.Keys]] = field(default_factory=dict)
-
-
-class _Passes(threading.local):
-    def __init__(self) -> None:
-        self.open: list[_Pass] = []
-
-
-_passes = _Passes()
 
 
 def _patch(undo: contextlib.ExitStack) -> None:
@@ -53,8 +31,8 @@ def _patch(undo: contextlib.ExitStack) -> None:
         function, run = choose(table, name, eager), current() if is_invariant_here() else None
         if run and name not in (None, "eager", "sdpa"):
             run._warn(f"the attention is {name}; load the model with attn_implementation='sdpa'")
-        elif run and (name == "sdpa" or (_passes.open and _passes.open[-1].model._supports_sdpa)):
-            return functools.partial(_attend, run, function, name != "sdpa")
+        elif run and (name == "sdpa" or (passes.open and passes.open[-1].model._supports_sdpa)):
+            return functools.partial(attend, run, function, name != "sdpa")
         return function
 
     undo.enter_context(mock.patch.object(models, "__call__", called))
@@ -79,16 +57,16 @@ def _call(run: Invariance, call: Callable[..., Any], model: Any, args: Any, kwar
         if mask is not None and takes_positions:
             kwargs = kwargs | {"position_ids": positions}
 
-    before = run.operators[_SDPA]
-    _passes.open.append(_Pass(model, positions))
+    before = run.operators[SDPA]
+    passes.open.append(Pass(model, positions))
     try:
         result = call(model, *args, **kwargs)
     finally:
-        _passes.open.pop()
-    if not _passes.open:
-        config, has_our_attention = model.config.get_text_config(), run.operators[_SDPA] > before
+        passes.open.pop()
+    if not passes.open:
+        config, has_our_attention = model.config.get_text_config(), run.operators[SDPA] > before
         _warn_of_rotary_embeddings(run, config)
-        if not has_our_attention and (_window(config, {}) or _is_static(given.get("past_key_values"))):
+        if not has_our_attention and (window_of(config, {}) or _is_static(given.get("past_key_values"))):
             run._warn("this model computes attention itself, so a sliding window or a static cache may change its bits")
         knows_positions = "position_ids" in names or _counts_for_itself(model)
         _warn_of_the_inputs(run, mask, given.get("position_ids"), knows_positions and has_our_attention)
@@ -145,53 +123,3 @@ def _is_packed(positions: Any) -> bool:
     if positions is None or positions.ndim != 2:
         return False
     return bool(((positions[:, :-2] > 1) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)).any())
-
-
-def _window(config: Any, options: dict[str, Any]) -> Any:
-    sliding = options.get("sliding_window", getattr(config, "sliding_window", None))
-    return sliding or getattr(config, "attention_chunk_size", None)
-
-
-def _attend(
-    run: Invariance, stock: Any, is_eager: bool, module: Any, q: Any, k: Any, v: Any, *args: Any, **options: Any
-) -> Any:
-    """Stand in for transformers' own `sdpa` or `eager` attention, either of which hides where a sequence starts."""
-
-    def theirs() -> Any:
-        return stock(module, q, k, v, *args, **options)
-
-    mask = args[0] if args else options.get("attention_mask")
-    extras = [name for name, x in options.items() if torch.is_tensor(x) and x.is_floating_point() and x is not mask]
-    wants_weights = is_eager and (options.get("output_attentions") or getattr(module.config, "output_attentions", 0))
-    if extras or wants_weights or len(args) > 1 or not operators.is_for_the_gpu(run, _SDPA, [q, k, v]):
-        return theirs()
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-
-    def ours() -> Any:
-        seen = mask[..., : k.shape[2]] if is_eager and mask is not None else mask
-        attention.check(q, k, v, seen, options.get("dropout", 0.0))
-        is_causal = options.get("is_causal")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        slides = bool(is_causal and _window(getattr(module, "config", None), options))
-        keys = _described(mask, seen, q, k.shape[2], slides)
-        is_causal = bool(is_causal and mask is None and q.shape[2] > 1 and not is_eager)
-        cap = (options.get("softcap") if is_eager else None) or 0.0  # transformers' sdpa ignores it
-        how = is_causal, options.get("scaling"), cap
-        call = shortcuts.Call((attention.attend, *how), (q, k, v, *keys))
-        return call.result(lambda: attention.attend(q, k, v, keys, *how, tokens_first=True))
-
-    tensors = [x for x in (q, k, v, mask) if x is not None]
-    return operators.computed(run, _SDPA, tensors, ours, lambda: theirs()[0]), None
-
-
-def _described(given: Any, mask: Any, q: Any, keys: int, slides: bool) -> masks.Keys:
-    """Describe `mask`, which is part of the `given` one, unless an earlier layer has."""
-    latest = _passes.open[-1] if _passes.open else _Pass(None, None)
-    positions = latest.positions if slides else None
-    if positions is not None and (positions.ndim != 2 or positions.shape[1] != q.shape[2]):
-        positions = None
-    key = id(given), q.shape[2], keys, q.dtype, slides
-    if key not in latest.described:  # the mask is kept, so that no other can take its id
-        latest.described[key] = given, masks.described(mask, q.shape[2], keys, q.dtype, positions)
-    return latest.described[key][1]

@@ -127,6 +127,13 @@ def ourselves() -> Iterator[None]:
         yield
 
 
+def is_plain_inference() -> bool:
+    """Whether this thread is in a forward pass with no gradients, no autocast and no mode."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cuda") or torch._C._current_graph_task_id() >= 0:
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled())
+
+
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 

@@ -34,7 +34,8 @@ def total(is_mean: bool, x: Any, dims: Sequence[int] | None, keepdim: bool = Fal
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     out = x.new_empty(kept, dtype=dtype)
     if axes[0] == len(kept):
-        launch(kernels.row_sums, x.reshape(out.numel(), -1), out.view(-1), is_mean)
+        rows = x.reshape(out.numel(), -1)
+        launch(kernels.row_sums, rows, out.view(-1), is_mean, kernels.unrolled_blocks(rows.shape[1]))
     else:
         width = x.shape[-1] if axes[-1] < x.ndim - 1 else 1
         layers = x.movedim(axes, list(range(len(axes)))).reshape(-1, out.numel() // width, width)
@@ -66,5 +67,6 @@ def _norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float, is_centr
         raise Uncovered("its operands do not match")
     out, width = x.new_empty(x.shape), math.prod(shape)
     weight, bias = (each if each is None else each.reshape(width) for each in (weight, bias))
-    launch(kernels.norm, x.reshape(-1, width), out.view(-1, width), weight, bias, float(eps), is_centred)
+    blocks = 0 if is_centred else kernels.held_blocks(width, x.itemsize)  # a layer norm's would spill
+    launch(kernels.norm, x.reshape(-1, width), out.view(-1, width), weight, bias, float(eps), is_centred, blocks)
     return out

@@ -13,8 +13,6 @@ import torch
 from samebits.base.wording import amount, listed
 from samebits.kernels.invariant import VERSION
 
-NEVER_RUN = "the invariant kernels have never run on a GPU, so neither their bits there nor their speed is confirmed"
-
 
 class InvarianceWarning(UserWarning):
     """Something ran under `invariant` whose bits may still depend on the batch, the padding or the cache."""

@@ -1,0 +1,106 @@
+"""Stand in for transformers' own `sdpa` or `eager` attention, either of which hides where a sequence starts."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from samebits.tile.launches import shortcuts
+from samebits.torch.invariance import attention, masks, operators
+from samebits.torch.invariance.run import Invariance
+
+SDPA = "scaled_dot_product_attention"
+
+
+@dataclass
+class Pass:
+    """One call of a model. Its layers share their masks and their configuration, so each is read once."""
+
+    model: Any
+    positions: Any
+    described: dict[tuple[Any, ...], tuple[Any, masks.Keys]] = field(default_factory=dict)
+    windows: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+
+
+class _Passes(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Pass] = []
+
+
+passes = _Passes()
+
+
+class _Settings(NamedTuple):
+    """The arguments of `attention.attend` that follow the keys."""
+
+    is_causal: bool
+    scale: float | None
+    cap: float
+
+
+def window_of(config: Any, options: dict[str, Any]) -> Any:
+    sliding = options.get("sliding_window", getattr(config, "sliding_window", None))
+    return sliding or getattr(config, "attention_chunk_size", None)
+
+
+def attend(
+    run: Invariance, stock: Any, is_eager: bool, module: Any, q: Any, k: Any, v: Any, *args: Any, **options: Any
+) -> Any:
+    """Return what transformers' attention functions do, of which `stock` is the one that was asked for."""
+
+    def theirs() -> Any:
+        return stock(module, q, k, v, *args, **options)
+
+    mask, dropout = args[0] if args else options.get("attention_mask"), options.get("dropout", 0.0)
+    extras = [x for x in options.values() if isinstance(x, torch.Tensor) and x.is_floating_point() and x is not mask]
+    wants_weights = is_eager and (options.get("output_attentions") or getattr(module.config, "output_attentions", 0))
+    if extras or wants_weights or len(args) > 1:
+        return theirs()
+    this_pass = passes.open[-1] if passes.open else Pass(None, None)
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    slides = bool(is_causal and _window(this_pass, module, options))
+    cap = (options.get("softcap") if is_eager else None) or 0.0  # transformers' sdpa ignores it
+    queries, keys = q.shape[:3], k.shape[2]
+    settings = _Settings(
+        bool(is_causal and mask is None and queries[2] > 1 and not is_eager), options.get("scaling"), cap
+    )
+    like_this = id(mask), queries, keys, q.dtype, slides
+
+    earlier = this_pass.described.get(like_this)
+    may_repeat = not dropout and operators.is_plain_inference()
+    if earlier and may_repeat and (result := shortcuts.Call(settings, (q, k, v, *earlier[1])).repeated()) is not None:
+        run.operators[SDPA] += 1
+        return result, None
+
+    if not operators.is_for_the_gpu(run, SDPA, [q, k, v]):
+        return theirs()
+    if torch.is_autocast_enabled(q.device.type):
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+
+    def ours() -> Any:
+        seen = mask[..., :keys] if is_eager and mask is not None else mask
+        attention.check(q, k, v, seen, dropout)
+        if like_this not in this_pass.described:  # the mask is kept, so that no other can take its id
+            positions = _positions(this_pass, queries[2]) if slides else None
+            this_pass.described[like_this] = mask, masks.described(seen, queries[2], keys, q.dtype, positions)
+        _, described = this_pass.described[like_this]
+        call = shortcuts.Call(settings, (q, k, v, *described))
+        return call.result(lambda: attention.attend(q, k, v, described, *settings, tokens_first=True))
+
+    tensors = [x for x in (q, k, v, mask) if x is not None]
+    return operators.computed(run, SDPA, tensors, ours, lambda: theirs()[0]), None
+
+
+def _window(this_pass: Pass, module: Any, options: dict[str, Any]) -> Any:
+    config = getattr(module, "config", None)
+    if (key := (id(config), options.get("sliding_window", ...))) not in this_pass.windows:
+        this_pass.windows[key] = window_of(config, options)
+    return this_pass.windows[key]
+
+
+def _positions(this_pass: Pass, queries: int) -> Any:
+    """Return the pass's positions, if they are those of these queries."""
+    found = this_pass.positions
+    return found if found is not None and found.ndim == 2 and found.shape[1] == queries else None
