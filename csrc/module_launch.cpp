@@ -22,6 +22,22 @@ template <class... Parameters> struct DriverFunction {
   }
 };
 
+// CUlaunchAttribute and CUlaunchConfig, as CUDA 12 and later have them.
+struct Attribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct Configuration {
+  unsigned grid[3], block[3], shared_bytes;
+  uintptr_t stream;
+  const Attribute* attributes;
+  unsigned attribute_count;
+};
+
+// The kernel may start before the previous one in the stream has ended.
+constexpr Attribute early_start{6, {1}};
+
 // In the order of `_DRIVER_FUNCTIONS` in runtime/functions.py.
 struct Driver {
   DriverFunction<int, const char**> error_name;
@@ -31,7 +47,7 @@ struct Driver {
   DriverFunction<void*, int, uint32_t, uintptr_t, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*,
                  int, int, int, int>
       encode_map;
-  DriverFunction<uintptr_t, uintptr_t, void**, void**> launch;
+  DriverFunction<const Configuration*, uintptr_t, void**, void**> launch;
 
   void check(int status, const char* call) const {
     if (!status) return;
@@ -73,11 +89,12 @@ using MapLayout =
 // The kernel's parameters are its arrays, each of which starts with its address, and then its tensor maps.
 class Launch {
  public:
-  Launch(std::array<uintptr_t, 6> driver, uintptr_t context, uintptr_t function, const std::vector<nb::bytes>& arrays,
-         std::vector<MapLayout> maps)
+  Launch(std::array<uintptr_t, 6> driver, uintptr_t context, uintptr_t function, unsigned blocks, unsigned threads,
+         unsigned shared_bytes, bool is_early, const std::vector<nb::bytes>& arrays, std::vector<MapLayout> maps)
       : driver_{{driver[0]}, {driver[1]}, {driver[2]}, {driver[3]}, {driver[4]}, {driver[5]}},
         context_(context),
         function_(function),
+        configuration_{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, 0, &early_start, is_early},
         maps_(std::move(maps)) {
     for (const nb::bytes& array : arrays) {
       if (!array.size() || array.size() % 8) throw std::invalid_argument("an array must be whole words of 8 bytes");
@@ -92,7 +109,7 @@ class Launch {
     }
   }
 
-  void start(uintptr_t configuration, const std::vector<uintptr_t>& addresses) const {
+  void start(uintptr_t stream, const std::vector<uintptr_t>& addresses) const {
     if (addresses.size() != starts_.size()) throw std::invalid_argument("each array needs one address");
     std::vector<uint64_t> words = words_;
     std::vector<TensorMap> encoded(maps_.size());
@@ -114,12 +131,15 @@ class Launch {
       driver_.check(status, "cuTensorMapEncodeTiled");
       parameters.push_back(&encoded[i]);
     }
-    driver_.check(driver_.launch(configuration, function_, parameters.data(), nullptr), "cuLaunchKernelEx");
+    Configuration configuration = configuration_;
+    configuration.stream = stream;
+    driver_.check(driver_.launch(&configuration, function_, parameters.data(), nullptr), "cuLaunchKernelEx");
   }
 
  private:
   Driver driver_;
   uintptr_t context_, function_;
+  Configuration configuration_;
   std::vector<uint64_t> words_;
   std::vector<size_t> starts_;
   std::vector<MapLayout> maps_;
@@ -129,8 +149,8 @@ class Launch {
 
 void bind_launch(nb::module_& m) {
   nb::class_<Launch>(m, "Launch")
-      .def(nb::init<std::array<uintptr_t, 6>, uintptr_t, uintptr_t, const std::vector<nb::bytes>&,
-                    std::vector<MapLayout>>())
+      .def(nb::init<std::array<uintptr_t, 6>, uintptr_t, uintptr_t, unsigned, unsigned, unsigned, bool,
+                    const std::vector<nb::bytes>&, std::vector<MapLayout>>())
       .def("start", &Launch::start, nb::call_guard<nb::gil_scoped_release>());  // it waits if the GPU's queue is full
 }
 

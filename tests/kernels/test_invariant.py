@@ -1,7 +1,9 @@
 """The kernels behind `sb.torch.invariant`, on each target that needs no GPU."""
 
+import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,11 @@ ON_METAL = [name for name in CALLS if name not in ("experts", "causal", "groups"
 def test_the_orders_are_those_of_their_version():
     """Transcripts name the version, so a change to any bit here needs a new one, with the old one kept."""
     assert {VERSION: digest(x for call in CALLS.values() for x in call.interpreted())} == {1: "17cbdaa248d192cd"}
+
+
+def test_the_interpreter_gives_an_h100s_bits():
+    recorded = json.loads((Path(__file__).parents[1] / "hardware/data/h100-invariant.json").read_text())
+    assert {name: digest(call.interpreted()) for name, call in ALL.items()} == recorded
 
 
 @pytest.mark.parametrize("name", HELD)

@@ -7,6 +7,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint32, c_ui
 import pytest
 
 from samebits.compiled import core
+from samebits.runtime import cuda
 from samebits.runtime.functions import MapLayout
 from samebits.tile import tuning
 from samebits.tile.launches import shortcuts
@@ -26,7 +27,7 @@ class Driver:
             CFUNCTYPE(c_int, c_size_t)(lambda context: self.calls.append(("push", context)) or 0),
             CFUNCTYPE(c_int, c_void_p)(lambda _: self.calls.append(("pop",)) or 0),
             CFUNCTYPE(c_int, longs, c_int, c_uint32, c_size_t, longs, longs, words, words, *[c_int] * 4)(self.encode),
-            CFUNCTYPE(c_int, c_size_t, c_size_t, POINTER(longs), c_void_p)(self.launch),
+            CFUNCTYPE(c_int, c_void_p, c_size_t, POINTER(longs), c_void_p)(self.launch),
         ]
 
     def name(self, status, found):
@@ -39,12 +40,24 @@ class Driver:
         return ctypes.addressof(made.contents) % 64
 
     def launch(self, configuration, function, parameters, extra):
-        self.calls.append(("launch", configuration, function, parameters[0][:2], parameters[1][:3], parameters[2][0]))
+        *_, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(configuration, 52))
+        self.configuration = ctypes.string_at(configuration, 28), count, ctypes.string_at(attributes, 72)
+        self.calls.append(("launch", stream, function, parameters[0][:2], parameters[1][:3], parameters[2][0]))
         return self.status
 
     def bound(self, maps=(MAP,)):
         addresses = [ctypes.cast(each, c_void_p).value for each in self.functions]
-        return core.Launch(addresses, CONTEXT, FUNCTION, [struct.pack("2Q", 0, 5), struct.pack("3Q", 0, 6, 7)], maps)
+        return core.Launch(
+            addresses,
+            CONTEXT,
+            FUNCTION,
+            132,
+            384,
+            4096,
+            True,
+            [struct.pack("2Q", 0, 5), struct.pack("3Q", 0, 6, 7)],
+            maps,
+        )
 
 
 def test_each_launch_gets_its_own_addresses_and_maps():
@@ -58,6 +71,15 @@ def test_each_launch_gets_its_own_addresses_and_maps():
         encoded,
         ("launch", 10, FUNCTION, [32, 5], [48, 6, 7], 49),
     ]
+
+
+def test_the_configuration_is_the_one_that_nvidias_bindings_make():
+    pytest.importorskip("cuda.bindings.driver")
+    made = cuda.configuration([132], [384], 4096, 9, early=True)
+    *_, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(made.getPtr(), 52))
+    (driver := Driver()).bound().start(stream, [16, 32])
+    assert driver.configuration == (ctypes.string_at(made.getPtr(), 28), count, ctypes.string_at(attributes, 72))
+    assert driver.calls[-1][:2] == ("launch", 9)
 
 
 def test_a_failed_launch_is_named_and_restores_the_threads_context():

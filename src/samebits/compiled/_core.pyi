@@ -10,9 +10,19 @@ MAX_LANES: int
 
 class Launch:
     def __init__(
-        self, driver: Sequence[int], context: int, function: int, arrays: Sequence[bytes], maps: Sequence[Any], /
+        self,
+        driver: Sequence[int],
+        context: int,
+        function: int,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        is_early: bool,
+        arrays: Sequence[bytes],
+        maps: Sequence[Any],
+        /,
     ) -> None: ...
-    def start(self, configuration: int, addresses: Sequence[int], /) -> None: ...
+    def start(self, stream: int, addresses: Sequence[int], /) -> None: ...
 
 class Job:
     def __init__(

@@ -47,7 +47,7 @@ class CudaFunction:
         def configured(blocks: int | tuple[int, int], stream: int) -> Any:
             return configuration([blocks] if isinstance(blocks, int) else blocks, [threads], shared, stream, early)
 
-        self._device, self._configured = device, configured
+        self._device, self._configured, self._block = device, configured, (threads, shared, early)
         names = nvrtc.bindings("driver").CUfunction_attribute
         with device.current():
             self._handle = handle = device.function(code, name)
@@ -73,14 +73,8 @@ class CudaFunction:
             arrays: The kernel's first parameters, each of which starts with room for an address.
             maps: Its other parameters.
         """
-        start = core.Launch(_driver_functions(), int(self._device.context), int(self._handle), arrays, maps).start
-        configured = self._configured
-
-        def launch(stream: int, addresses: Sequence[int]) -> None:
-            kept = configured(blocks, stream)  # or another thread could drop it from the cache during the launch
-            start(kept.getPtr(), addresses)
-
-        return launch
+        handles = _driver_functions(), int(self._device.context), int(self._handle)
+        return core.Launch(*handles, blocks, *self._block, arrays, maps).start
 
 
 @functools.cache

@@ -150,14 +150,15 @@ def attention(
 
 
 @tile.kernel
-def merge(results: Global, tops: Global, totals: Global, out: Global) -> None:
+def merge(results: Global, tops: Global, totals: Global, out: Global, is_causal: bool = False) -> None:
     """Scale each group's result and total to the largest exponent of all, and add them in ascending order."""
     batch, head, rows, columns = tile.grid(*out.shape[:2], rows=out.shape[2], columns=out.shape[3])
+    groups = tile.minimum(tops.shape[2], rows // GROUP + 1) if is_causal else tops.shape[2]  # the rest are empty
     top = tile.full(rows, value=_LOWEST)
-    for group in tile.range(tops.shape[2]):
+    for group in tile.range(groups):
         top = tile.maximum(top, tile.load(tops[batch, head, group, rows]))
     total, result = tile.zeros(rows), tile.zeros(rows, columns)
-    for group in tile.range(tops.shape[2]):
+    for group in tile.range(groups):
         weight = tile.exp2(tile.load(tops[batch, head, group, rows]) - top)
         total = tile.fma(tile.load(totals[batch, head, group, rows]), weight, total)
         result = tile.fma(tile.load(results[batch, head, group, rows, columns]), weight, result)

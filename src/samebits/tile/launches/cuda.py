@@ -14,7 +14,7 @@ from samebits.tile.compiler.emitter import Emitter
 from samebits.tile.compiler.extents import extents
 from samebits.tile.compiler.schedule import Schedule, Unfit
 from samebits.tile.language.program import Program
-from samebits.tile.launches.tensors import Launcher, stream_of
+from samebits.tile.launches.tensors import Launcher, stream_getter
 from samebits.tile.targets.target import Target
 from samebits.tile.targets.wgmma import TensorMap, WgmmaEmitter
 
@@ -48,7 +48,7 @@ class CudaLaunch(Launcher):
     def __init__(
         self, device: cuda.CudaGpu, target: Target, program: Program, schedule: Schedule, tensors: Sequence[Any]
     ) -> None:
-        self.schedule, self._index = schedule, device.index
+        self.schedule, self._stream = schedule, stream_getter(device.index)
         emitter, function = _load(device, target, program, schedule)
         self.threads, self.registers, self.shared = emitter.threads, function.registers, emitter.shared
         memories = list(map(Memory.of, tensors))
@@ -62,7 +62,7 @@ class CudaLaunch(Launcher):
 
     def start(self, addresses: Sequence[int]) -> None:
         if self._blocks:
-            self._launch(stream_of(self._index), addresses)
+            self._launch(self._stream(), addresses)
 
 
 def _layout(wanted: TensorMap, program: Program, memory: Memory, rows: int) -> MapLayout:

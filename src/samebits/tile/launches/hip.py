@@ -13,7 +13,7 @@ from samebits.tile.compiler.arrays import Memory, as_struct
 from samebits.tile.compiler.emitter import Emitter
 from samebits.tile.compiler.schedule import Schedule
 from samebits.tile.language.program import Program
-from samebits.tile.launches.tensors import Launcher, stream_of
+from samebits.tile.launches.tensors import Launcher, stream_getter
 from samebits.tile.targets.facts import CDNA
 from samebits.tile.targets.target import Target
 
@@ -55,4 +55,4 @@ class HipLaunch(Launcher):
         if self._blocks:
             arguments = b"".join(map(as_struct, addresses, self._memories))
             with sys.modules["torch"].cuda.device(self._index):
-                self._function.start(self._blocks, self._emitter.threads, stream_of(self._index), arguments)
+                self._function.start(self._blocks, self._emitter.threads, stream_getter(self._index)(), arguments)

@@ -1,8 +1,9 @@
 """The handling of PyTorch tensors that CUDA and HIP launches share."""
 
 import abc
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samebits.tile.compiler.arrays import padded_shape
@@ -23,11 +24,13 @@ class Launcher(abc.ABC):
         self.start([x.data_ptr() or x.untyped_storage().data_ptr() for x in tensors])  # an empty view's pointer is 0
 
 
-def stream_of(index: int) -> int:
-    """Return the handle of PyTorch's current stream on a device."""
+@functools.cache
+def stream_getter(index: int) -> Callable[[], int]:
+    """Return a function that gives the handle of PyTorch's current stream on a device."""
     torch = sys.modules["torch"]
-    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # private, but Triton and Inductor use it too
-    return int(quick(index) if quick else torch.cuda.current_stream(index).cuda_stream)
+    if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):  # private, but Triton and Inductor use it too
+        return functools.partial(quick, index)
+    return lambda: int(torch.cuda.current_stream(index).cuda_stream)
 
 
 def laid_out(tensors: Sequence[Any], copies: Mapping[int, ArrayType]) -> list[Any]:

@@ -67,7 +67,7 @@ def attend(
     each = *q.shape[:2], groups, q.shape[2]
     parts = [q.new_empty(sizes, dtype=torch.float32) for sizes in ((*each, v.shape[3]), each, each)]
     launch(kernels.attention, *operands, *parts, form)
-    launch(kernels.merge, *parts, out)
+    launch(kernels.merge, *parts, out, is_causal)
     return result
 
 
