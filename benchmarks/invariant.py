@@ -19,7 +19,7 @@ import samebits as sb
 from benchmarks.verify import HEADS, LARGE, SMALL
 
 CONTEXTS = {"stock": contextlib.nullcontext, "invariant": sb.torch.invariant}
-ROUNDS, STEPS, PROMPT = 9, 6, 1024
+ROUNDS, STEPS, PROMPT = 17, 6, 1024
 BATCHES, WORKERS, NEW_TOKENS = 1000, 10, 32
 QUESTION = "Tell me about Richard Feynman."
 
@@ -105,30 +105,29 @@ def speeds(model):
     compare("decoding, batch 1, at new lengths", lambda _: eager_decoding(model, 1, repeats=False), STEPS)
 
 
-def completions(seeds):
+def completions(name, seeds):
     """Put the question at a random place among up to 31 random prompts, once for each seed."""
     tokenizer = AutoTokenizer.from_pretrained(SMALL, padding_side="left")
     model, found = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.bfloat16).cuda(), collections.Counter()
     chat = [{"role": "user", "content": QUESTION}]
     question = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    for name, context in CONTEXTS.items():
-        with context():
-            for rng in map(random.Random, seeds):
-                prompts = [rng.choices(range(100, 40000), k=rng.randint(1, 80)) for _ in range(rng.randrange(32))]
-                prompts.insert(place := rng.randint(0, len(prompts)), question)
-                inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to("cuda")
-                made = model.generate(**inputs, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
-                found[name, tokenizer.decode(made[place, -NEW_TOKENS:])] += 1
+    with CONTEXTS[name]():
+        for rng in map(random.Random, seeds):
+            prompts = [rng.choices(range(100, 40000), k=rng.randint(1, 80)) for _ in range(rng.randrange(32))]
+            prompts.insert(place := rng.randint(0, len(prompts)), question)
+            inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to("cuda")
+            made = model.generate(**inputs, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
+            found[tokenizer.decode(made[place, -NEW_TOKENS:])] += 1
     return found
 
 
 def batches():
     with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
-        found = sum(pool.map(completions, [range(n, BATCHES, WORKERS) for n in range(WORKERS)]), collections.Counter())
-    for name in CONTEXTS:
-        counts = [(count, text) for (context, text), count in found.most_common() if context == name]
-        print(f"{name}: {len(counts)} completions of {NEW_TOKENS} tokens in {BATCHES} batches")
-        print(*(f"  {count:4} x {text!r}" for count, text in counts), sep="\n")
+        for name in reversed(CONTEXTS):
+            shares = [(name, range(first, BATCHES, WORKERS)) for first in range(WORKERS)]
+            found = sum(pool.starmap(completions, shares), collections.Counter())
+            print(f"{name}: {len(found)} different completions of {NEW_TOKENS} tokens in {BATCHES} batches")
+            print(*(f"  {count:4} x {text!r}" for text, count in found.most_common()), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

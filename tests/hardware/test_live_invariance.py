@@ -109,3 +109,23 @@ def test_a_cpu_verifies_a_transcript_from_the_gpu(samples):
         made = sb.transcribe(model, tokens(3, 120, "cuda"), min_new_tokens=20, max_new_tokens=20, do_sample=samples)
     found = sb.verify(made[1], model=model.cpu())
     assert (made[1].invariant, bool(found)) == (1, True), found
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_the_cpu_predicts_a_float32_model_under_autocast(name):
+    model, x = build(name, torch.float32), tokens(2, 70)
+    with sb.torch.invariant("h100"), torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+        predicted = model(x).logits
+    model.cuda()
+    with sb.torch.invariant(), torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+        sb.testing.assert_bits_equal(model(x.cuda()).logits, predicted)
+
+
+def test_a_checkpoint_is_recomputed_with_the_same_experts():
+    """Autograd recomputes it in a thread of its own, and raises if an expert gets another number of tokens."""
+    model, x = build("olmoe", device="cuda", attn_implementation="eager").train(), tokens(4, 100, "cuda")
+    model.gradient_checkpointing_enable()
+    with sb.torch.invariant() as run:
+        loss = model(x, labels=x, use_cache=False).loss
+        loss.backward()
+    assert run.operators["scaled_dot_product_attention"] == 2 * model.config.num_hidden_layers

@@ -18,6 +18,13 @@ EVERY = (
     *("run", "batch size", "other rows", "right padding", "left padding"),
     *("chunked prefill", "decoding", "static cache", "gradients"),
 )
+LLAMA_4 = {
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "intermediate_size_mlp": 88,
+    "num_local_experts": 2,
+    "floor_scale": 4,
+}
 RESTING = ("qwen2", "qwen3", "phi3", "olmo2", "qwen2_moe", "qwen3_moe")  # like others here, and left to the GPU's tests
 
 
@@ -102,6 +109,32 @@ def test_gradients_are_close_to_pytorchs(checkpoints):
     assert (ours - stock).norm() < 0.05 * stock.norm()
 
 
+@pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
+@pytest.mark.parametrize("name", ["mixtral", "gemma2"])
+def test_a_checkpoint_is_recomputed_with_the_same_attention(name):
+    gradients, (x, mask) = [], padded_batch()
+    for checkpoints in (False, True):
+        model = build(name, attn_implementation="eager").train()
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        with sb.torch.invariant("h100"):
+            model(x, attention_mask=mask, labels=x, use_cache=False).loss.backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+    assert torch.equal(*gradients)
+
+
+def forwarded(model, x, mask):
+    return model.model.forward(x, attention_mask=mask)
+
+
+def with_four_axes(model, x, mask):
+    return model(x, attention_mask=mask.bool()[:, None, None] & torch.ones(50, 50, dtype=torch.bool).tril())
+
+
+def with_weights(model, x, mask):
+    return model(x, output_attentions=True)
+
+
 def holed(model, x, mask):
     return model(x, attention_mask=mask.roll(5, 1))
 
@@ -121,6 +154,10 @@ def padded(model, x, mask):
         ("qwen2", {}, holed, "padding between its tokens"),
         ("qwen2", {}, packed, "packed into one row"),
         ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, padded, "dynamic"),
+        ("qwen2", {}, forwarded, "called directly"),
+        ("qwen2", {}, with_four_axes, "more than two axes"),
+        ("qwen2", {"attn_implementation": "eager"}, with_weights, "output_attentions"),
+        ("llama4_text", LLAMA_4, padded, "left padding may change its bits"),
         ("gptj", {"rotary_dim": 16}, padded, "left padding may change its bits"),
         ("mamba", {"state_size": 4}, padded, "convolution has no invariant kernel"),
     ],
@@ -132,6 +169,17 @@ def test_what_cannot_be_mended_is_named(name, changes, call, words):
         call(model, *padded_batch())
     assert words in str(run)
     assert any(words in str(each.message) for each in given)
+
+
+@pytest.mark.parametrize("which", ["attention_mask", "decoder_attention_mask"])
+def test_left_padding_in_an_encoder_decoder_is_named(which):
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = transformers.BartConfig(vocab_size=211, d_model=64, **sizes)
+    model, (x, mask) = transformers.BartModel(config).bfloat16().eval(), padded_batch()
+    with sb.torch.invariant("h100"), torch.no_grad():
+        model(x, decoder_input_ids=x, **{which: mask.flip(1)})
+        with pytest.warns(sb.torch.InvarianceWarning, match="left padding"):
+            model(x, decoder_input_ids=x, **{which: mask})
 
 
 def test_a_simulated_gpu_gives_the_same_bits():

@@ -219,10 +219,20 @@ def test_no_setting_changes_a_bit(setting):
 
 def test_autocast_reaches_the_kernels():
     layer, x = torch.nn.Linear(200, 40), randn(3, 200, dtype=torch.float32)
-    with sb.torch.invariant("h100"), torch.no_grad():
+    with sb.torch.invariant("h100") as run, torch.no_grad():
         with torch.autocast("cuda", torch.float16):
             found = layer(x)
+            assert found.softmax(-1).dtype == F.layer_norm(found, [40]).dtype == torch.float32
+        assert run.operators == {"linear": 1, "softmax": 1, "layer_norm": 1}
         assert same(found, layer.half()(x.half()))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::samebits.torch.NotEmulatedWarning")
+def test_forward_mode_derivatives_are_left_to_pytorch_with_a_warning():
+    duals, x = torch.autograd.forward_ad, torch.ones(2, 8)
+    with sb.torch.invariant("h100"), duals.dual_level(), pytest.warns(sb.torch.InvarianceWarning, match="forward-mode"):
+        tangent = duals.unpack_dual(duals.make_dual(x, x).sum(-1)).tangent
+    assert tangent.tolist() == [8, 8]
 
 
 def test_bad_contexts():

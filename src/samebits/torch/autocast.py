@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from samebits.base import packaged
+from samebits.torch.keys import without_autocast
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def call(rule: str, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     """
     names = [each.name for each in operator._schema.arguments]
     arguments = dict(zip(names, args, strict=False)) | dict(kwargs)
-    with torch._C._DisableAutocast():
+    with without_autocast():
         if rule == "float32_result":
             if _is_eligible(arguments[names[0]]) and arguments.get("dtype") is None:
                 arguments["dtype"] = torch.float32

@@ -51,7 +51,7 @@ def recorder_sees() -> Any:
 
 
 def without_autocast() -> Any:
-    """Return a context in which autocast changes no call. It is much quicker than `torch.autocast`."""
+    """Return a context in which autocast changes no call. PyTorch's `_DisableAutocast` would exclude our key too."""
     return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 

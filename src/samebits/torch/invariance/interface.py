@@ -1,6 +1,7 @@
 """Stand in for transformers' own `sdpa` or `eager` attention, either of which hides where a sequence starts."""
 
 import threading
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class _Passes(threading.local):
 
 
 passes = _Passes()
+_eager_layers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that we have stood in for
 
 
 class _Settings(NamedTuple):
@@ -54,10 +56,9 @@ def attend(
 
     mask, dropout = args[0] if args else options.get("attention_mask"), options.get("dropout", 0.0)
     extras = [x for x in options.values() if isinstance(x, torch.Tensor) and x.is_floating_point() and x is not mask]
-    wants_weights = is_eager and (options.get("output_attentions") or getattr(module.config, "output_attentions", 0))
-    if extras or wants_weights or len(args) > 1:
+    this_pass = passes.open[-1] if passes.open else _pass_of_one_layer(run, mask, options)
+    if extras or len(args) > 1 or (is_eager and not _takes_eager(run, this_pass, module, options)):
         return theirs()
-    this_pass = passes.open[-1] if passes.open else Pass(None, None)
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     slides = bool(is_causal and _window(this_pass, module, options))
@@ -91,6 +92,25 @@ def attend(
 
     tensors = [x for x in (q, k, v, mask) if x is not None]
     return operators.computed(run, SDPA, tensors, ours, lambda: theirs()[0]), None
+
+
+def _pass_of_one_layer(run: Invariance, mask: Any, options: dict[str, Any]) -> Pass:
+    """Return a pass for a layer that runs outside any call of a model, as it does when a checkpoint is recomputed."""
+    if mask is not None and torch._C._current_graph_task_id() < 0:
+        run._warn("a layer or a model's forward method was called directly, so positions may count the padding")
+    return Pass(None, options.get("position_ids"))
+
+
+def _takes_eager(run: Invariance, this_pass: Pass, module: Any, options: dict[str, Any]) -> bool:
+    """Whether this layer's eager attention is the usual one, which it is if its model could use `sdpa` instead."""
+    if this_pass.model is not None and this_pass.model._supports_sdpa:
+        _eager_layers.add(module)
+    if module not in _eager_layers:
+        return False
+    if options.get("output_attentions") or getattr(getattr(module, "config", None), "output_attentions", False):
+        run._warn("output_attentions needs the model's own attention, which gives other bits than ours")
+        return False
+    return True
 
 
 def _window(this_pass: Pass, module: Any, options: dict[str, Any]) -> Any:

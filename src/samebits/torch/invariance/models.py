@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from samebits.ops.base.numbers import MASKED
 from samebits.torch.invariance.interface import SDPA, Pass, attend, passes, window_of
 from samebits.torch.invariance.run import Invariance, current, may_wait
 from samebits.torch.keys import is_invariant_here
@@ -31,7 +32,7 @@ def _patch(undo: contextlib.ExitStack) -> None:
         function, run = choose(table, name, eager), current() if is_invariant_here() else None
         if run and name not in (None, "eager", "sdpa"):
             run._warn(f"the attention is {name}; load the model with attn_implementation='sdpa'")
-        elif run and (name == "sdpa" or (passes.open and passes.open[-1].model._supports_sdpa)):
+        elif run:
             return functools.partial(attend, run, function, name != "sdpa")
         return function
 
@@ -69,7 +70,8 @@ def _call(run: Invariance, call: Callable[..., Any], model: Any, args: Any, kwar
         if not has_our_attention and (window_of(config, {}) or _is_static(given.get("past_key_values"))):
             run._warn("this model computes attention itself, so a sliding window or a static cache may change its bits")
         knows_positions = "position_ids" in names or _counts_for_itself(model)
-        _warn_of_the_inputs(run, mask, given.get("position_ids"), knows_positions and has_our_attention)
+        if may_wait():
+            _warn_of_the_inputs(run, model.config, given, knows_positions and has_our_attention)
     return result
 
 
@@ -105,17 +107,39 @@ def _warn_of_rotary_embeddings(run: Invariance, config: Any) -> None:
             run._warn(f"the rotary embedding is {kind}, so a long sequence changes it for the whole batch")
 
 
-def _warn_of_the_inputs(run: Invariance, mask: Any, positions: Any, takes_left_padding: bool) -> None:
-    if not may_wait():
-        return
-    if mask is not None:
-        starts = (mask[:, 1:] & ~mask[:, :-1]).sum(1)
-        if (starts + mask[:, 0] > 1).any():
-            run._warn("a sequence has padding between its tokens, which moves the later ones to other blocks")
-        elif not takes_left_padding and starts.any():
-            run._warn("this model computes attention or positions itself, so left padding may change its bits")
-    elif _is_packed(positions):
+def _warn_of_the_inputs(run: Invariance, config: Any, given: dict[str, Any], takes_left_padding: bool) -> None:
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    if config.is_encoder_decoder:
+        masks, takes_left_padding = [mask, given.get("decoder_attention_mask")], False
+    else:
+        masks = list(mask.values()) if isinstance(mask, dict) else [mask]
+    for each in filter(torch.is_tensor, masks):
+        if each.ndim == 2:
+            _warn_of_padding(run, each != 0, takes_left_padding and not _scales_by_place(config, each.shape[1]))
+        elif positions is None and _hides_the_first_key(each):
+            run._warn("the mask has more than two axes, so pass position_ids that skip its padding")
+    if mask is None and _is_packed(positions):
         run._warn("several sequences are packed into one row, so the later ones' bits depend on where they start")
+
+
+def _warn_of_padding(run: Invariance, mask: Any, takes_left_padding: bool) -> None:
+    starts = (mask[:, 1:] > mask[:, :-1]).sum(1)
+    if (starts + mask[:, 0] > 1).any():
+        run._warn("a sequence has padding between its tokens, which moves the later ones to other blocks")
+    elif not takes_left_padding and starts.any():
+        run._warn("this model computes attention or positions itself, so left padding may change its bits")
+
+
+def _scales_by_place(config: Any, length: int) -> bool:
+    """Whether queries are scaled by their place in the padded row, as Llama 4's are in a long one."""
+    config = getattr(config, "text_config", config)
+    return bool(getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale)
+
+
+def _hides_the_first_key(mask: Any) -> bool:
+    """Whether the last query of some sequence cannot see key 0, which is so with left padding."""
+    corner = mask[..., -1, 0]
+    return bool((corner < MASKED if corner.is_floating_point() else corner == 0).any())
 
 
 def _is_packed(positions: Any) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from samebits.tile.launches import shortcuts
@@ -131,7 +132,12 @@ def is_plain_inference() -> bool:
     """Whether this thread is in a forward pass with no gradients, no autocast and no mode."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cuda") or torch._C._current_graph_task_id() >= 0:
         return False
-    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled())
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled() or _is_traced())
+
+
+def _is_traced() -> bool:
+    """Whether `torch.jit.trace` or forward-mode autograd is following the operators. Neither can see our kernels."""
+    return forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
@@ -139,6 +145,8 @@ def _needs_gradient(tensors: Sequence[Any]) -> bool:
 
 
 def _check_plain(tensors: Sequence[Any]) -> None:
+    if _is_traced():
+        raise Uncovered("forward-mode derivatives and torch.jit.trace are not covered")
     for x in tensors:
         is_special = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_nested
         if is_special or x.layout != torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(x):
@@ -154,8 +162,8 @@ def _kernel_for(name: str, operator: Any) -> Callable[..., Any]:
     short = name.partition(".")[0]
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_backward = torch._C._current_graph_task_id() >= 0
-        call = shortcuts.Call((name, keys.raw_repr(), torch.is_grad_enabled(), is_backward, *kwargs.items()), args)
+        autograd = torch.is_grad_enabled(), torch._C._current_graph_task_id() >= 0, forward_ad._current_level
+        call = shortcuts.Call((name, keys.raw_repr(), autograd, *kwargs.items()), args)
         if (run := current()) and (result := call.repeated()) is not None:
             run.operators[short] += 1
             return result
