@@ -1,4 +1,4 @@
-"""What the kernels cost on the host: a process's first call, with an empty cache and a full one, and later calls.
+"""What the kernels cost on the host: a process's first call, with an empty cache and a full one.
 
 python benchmarks/first_call.py
 """
@@ -20,20 +20,16 @@ CALLS = {
 }
 
 
-def seconds(call, x, count=1):
+def seconds(call, x):
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(count):
-        call(x)
+    call(x)
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / count
+    return time.perf_counter() - start
 
 
 if len(sys.argv) > 1:
-    large, small = (torch.randn(n, n, device="cuda").bfloat16() for n in (4096, 64))
-    first = seconds(CALLS[sys.argv[1]], large)
-    seconds(CALLS[sys.argv[1]], small)
-    print(first, seconds(CALLS[sys.argv[1]], small, 2000))
+    print(seconds(CALLS[sys.argv[1]], torch.randn(4096, 4096, device="cuda").bfloat16()))
 else:
     for name in CALLS:
         with tempfile.TemporaryDirectory() as cache:
@@ -41,7 +37,5 @@ else:
                 [sys.executable, __file__, name],
                 os.environ | {"SAMEBITS_CACHE": cache, "CUDA_CACHE_DISABLE": "1"},
             )
-            (cold, _), (warm, later) = (
-                map(float, subprocess.check_output(line, env=environment).split()) for _ in "12"
-            )
-        print(f"{name}: first call {cold:.2f} s, from the cache {warm:.2f} s, later calls {later * 1e6:.0f} us")
+            cold, warm = (float(subprocess.check_output(line, env=environment)) for _ in "12")
+        print(f"{name}: first call {cold:.2f} s, from the cache {warm:.2f} s")

@@ -20,7 +20,7 @@ from benchmarks.verify import HEADS, LARGE, SMALL
 
 CONTEXTS = {"stock": contextlib.nullcontext, "invariant": sb.torch.invariant}
 ROUNDS, STEPS, PROMPT = 17, 6, 1024
-BATCHES, WORKERS, NEW_TOKENS = 1000, 10, 32
+BATCHES, WORKERS, NEW_TOKENS = 1000, 14, 32
 QUESTION = "Tell me about Richard Feynman."
 
 
@@ -122,9 +122,11 @@ def completions(name, seeds):
 
 
 def batches():
+    # cuDNN builds a plan for each new shape, so each worker gets batches of only a few sizes.
+    seeds = sorted(range(BATCHES), key=lambda seed: random.Random(seed).randrange(32))
     with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
         for name in reversed(CONTEXTS):
-            shares = [(name, range(first, BATCHES, WORKERS)) for first in range(WORKERS)]
+            shares = [(name, seeds[n * BATCHES // WORKERS : (n + 1) * BATCHES // WORKERS]) for n in range(WORKERS)]
             found = sum(pool.starmap(completions, shares), collections.Counter())
             print(f"{name}: {len(found)} different completions of {NEW_TOKENS} tokens in {BATCHES} batches")
             print(*(f"  {count:4} x {text!r}" for text, count in found.most_common()), sep="\n", flush=True)

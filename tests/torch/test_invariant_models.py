@@ -192,6 +192,14 @@ def test_a_simulated_gpu_gives_the_same_bits():
         assert torch.equal(found.cpu(), expected)
 
 
+def test_a_model_keeps_no_compiled_call_from_the_context():
+    model = build("qwen2")
+    before = set(vars(model))
+    with sb.torch.invariant("h100"):
+        assert model.get_compiled_call(None) == model.__call__
+    assert set(vars(model)) == before
+
+
 def test_transformers_is_restored():
     before = dict(vars(transformers.PreTrainedModel)), dict(vars(transformers.AttentionInterface))
     with pytest.raises(KeyError), sb.torch.invariant("h100"):

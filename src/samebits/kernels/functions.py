@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.base.errors import BadType
+from samebits.base.once import once
 from samebits.formats.arrays import is_tensor
 from samebits.formats.format import as_format
 from samebits.kernels import calls, epilogue
@@ -159,7 +160,7 @@ def operator_names() -> list[str]:
     return list(SCHEMAS)
 
 
-@functools.cache
+@once
 def _library() -> Any:
     """Register the operators. The cache keeps the library alive, which keeps them registered."""
     torch = sys.modules["torch"]

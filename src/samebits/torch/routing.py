@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from samebits.base.once import once
 from samebits.torch import autocast, process
 from samebits.torch.keys import SpareKey, has_kernel, is_autocast_pending, is_invariant_here
 from samebits.torch.layers import unfused_layers
@@ -29,7 +30,7 @@ def routed() -> Iterator[None]:
         yield
 
 
-@functools.cache
+@once
 def _key() -> SpareKey:
     key = SpareKey("TESTING_ONLY_GenericWrapper")
     for name in ROUTES:

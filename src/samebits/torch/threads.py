@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from samebits.base.once import once
 from samebits.torch import moving
 from samebits.torch.building import is_building_a_model
 from samebits.torch.keys import SpareKey
@@ -85,7 +86,7 @@ def _run_watched(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return task(*args, **kwargs)
 
 
-@functools.cache
+@once
 def _key() -> SpareKey:
     """Each operator gets a kernel of its own, since PyTorch cannot call a Python fallback under a dispatch mode."""
     key = SpareKey("DeferredInit")

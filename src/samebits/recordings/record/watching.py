@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 from samebits import ops
+from samebits.base.once import once
 from samebits.kernels import functions
 from samebits.recordings import kernels
 from samebits.torch.keys import RECORDER_KEY, SpareKey, has_kernel, is_autocast_pending
@@ -118,7 +119,7 @@ def is_plain(x: object) -> bool:
     return x.layout == torch.strided and not is_special
 
 
-@functools.cache
+@once
 def _register() -> SpareKey:
     """Register our kernel for every operator that computes something and is not built of others."""
     key = SpareKey(RECORDER_KEY)

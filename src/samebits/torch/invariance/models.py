@@ -22,11 +22,15 @@ def _patch(undo: contextlib.ExitStack) -> None:
     if not (transformers := sys.modules.get("transformers")):
         return
     models, interface = transformers.PreTrainedModel, transformers.AttentionInterface
-    call, choose = models.__call__, interface.get_interface
+    call, compile_call, choose = models.__call__, models.get_compiled_call, interface.get_interface
 
     def called(model: Any, *args: Any, **kwargs: Any) -> Any:
         run = current() if is_invariant_here() else None
         return _call(run, call, model, args, kwargs) if run else call(model, *args, **kwargs)
+
+    def compiled(model: Any, config: Any) -> Any:
+        """`generate` asks for this with a static cache. The model would keep it, and our `called` within it."""
+        return model.__call__ if is_invariant_here() else compile_call(model, config)
 
     def chosen(table: Any, name: str, eager: Any) -> Any:
         function, run = choose(table, name, eager), current() if is_invariant_here() else None
@@ -37,6 +41,7 @@ def _patch(undo: contextlib.ExitStack) -> None:
         return function
 
     undo.enter_context(mock.patch.object(models, "__call__", called))
+    undo.enter_context(mock.patch.object(models, "get_compiled_call", compiled))
     undo.enter_context(mock.patch.object(interface, "get_interface", chosen))
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from samebits.base.once import once
 from samebits.tile.launches import shortcuts
 from samebits.torch.building import is_building_a_model
 from samebits.torch.invariance import attention, products, rows
@@ -67,7 +68,7 @@ REWRITTEN: dict[str, Callable[..., Any]] = {"sort": _sort, "topk": _topk, "logsu
 """These are built of other operators, which are invariant or are made so."""
 
 
-@functools.cache
+@once
 def key() -> SpareKey:
     found = SpareKey(INVARIANT_KEY)
     for name in (*KERNELS, *REWRITTEN):
