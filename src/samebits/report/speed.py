@@ -27,7 +27,8 @@ def ratios(result: Benchmark) -> Iterator[Element]:
         for timing in each.timings:
             if (ratio := each.ratio(timing)) and (mine := each.rate(each.timings[0])) and (theirs := each.rate(timing)):
                 title = f"{each.suite}: {each.timings[0].contender} over {timing.contender}"
-                found[title].append((each.problem, f"{mine.median:.0f} against {theirs.median:.0f} {_RATE}", ratio))
+                rates = (f"{x.median:.0f}" if x.median >= 10 else f"{x.median:.2g}" for x in (mine, theirs))
+                found[title].append((each.problem, f"{' against '.join(rates)} {_RATE}", ratio))
     if everything := parts(summaries.speeds(result)):
         yield tag("div.cards.two", itertools.starmap(charts.intervals, found.items()))
         yield folded("All the figures", everything)
