@@ -13,7 +13,7 @@ from samebits.ops.base.elementwise import Elementwise
 from samebits.ops.base.operator import Recipe, Target
 from samebits.ops.base.pieces import Arrays
 from samebits.scalar.formulas import Bits, Real, fma, fmod, sqrt, where
-from samebits.scalar.functions import copysign, exp, floor, fmax, fmin, log1p, power, rsqrt, trunc
+from samebits.scalar.functions import copysign, exp, floor, fmax, fmin, log, log1p, power, rsqrt, trunc
 
 
 def _add(x: Real, y: Real, alpha: Real) -> Real:
@@ -181,7 +181,18 @@ def log_add_exp(x: Real, y: Real) -> Real:
     return where(abs(x).equals(math.inf) & x.equals(y), x, fmax(x, y) + log1p(exp(-abs(x - y))))
 
 
-_PAIRWISE = {"maximum": _maximum, "minimum": _minimum, "fmax": fmax, "fmin": fmin, "logaddexp": log_add_exp}
+def _times_logarithm(x: Real, y: Real) -> Real:
+    return where(x.equals(0) & ~y.is_nan, 0, x * log(y))
+
+
+_PAIRWISE = {
+    "xlogy": _times_logarithm,
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "fmax": fmax,
+    "fmin": fmin,
+    "logaddexp": log_add_exp,
+}
 
 
 class Pairwise(Elementwise):
@@ -189,7 +200,7 @@ class Pairwise(Elementwise):
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
-        self.promote("self", "other")
+        self.promote("self", "other", makes_floats=self.name == "xlogy")
         self.define(_PAIRWISE[self.name], "self", "other")
 
 

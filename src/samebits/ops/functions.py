@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samebits.formats.tensors import TensorLayout
-from samebits.ops.base.call import Malformed, OpCall, Unsupported
+from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.elementwise import Elementwise, result_layout
 from samebits.ops.base.numbers import float_format
 from samebits.ops.base.operator import FixedOperator, Recipe, Target
@@ -38,6 +38,7 @@ _FROM_FLOATS: dict[str, Callable[[Real], Real]] = {
     "neg": lambda x: x * -1,
     "abs": lambda x: abs(x) * 1,
     "sign": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
+    "sgn": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
     "floor": floor,
     "ceil": lambda x: floor(-x) * -1,
     "round": rint,
@@ -55,6 +56,8 @@ class Function(Elementwise):
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
+        if self.name == "reciprocal" and call.tensor("self").dtype == "float64":
+            raise SameEverywhere("it is one IEEE division")  # as when a loss's scale is undone
         self.promote("self", makes_floats=self.name in _FROM_ANY_NUMBERS)
         if call.integer("decimals", 0):
             raise Unsupported("it rounds to decimal places")

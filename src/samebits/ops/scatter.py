@@ -1,9 +1,11 @@
 """Adding values into a tensor at given indices. CUDA does so with atomic additions, in no fixed order."""
 
+import math
 import operator
 
 import numpy as np
 
+from samebits.formats.arrays import Array
 from samebits.formats.format import Format
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
@@ -11,6 +13,8 @@ from samebits.ops.base.numbers import float_format
 from samebits.ops.base.operator import FixedOperator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
 from samebits.ops.casts import layout_like
+from samebits.reductions.segments import add_in_order, sums_by_key, turns_of
+from samebits.reductions.tree import WARP, Fold, block_tree
 from samebits.scalar.formulas import Real, evaluate
 
 _RACE = "{} adds several values to one place by atomics, whose order varies"
@@ -64,15 +68,16 @@ class ScatterAdd(FixedOperator):
         counts = np.bincount(places, minlength=out.size)
         if racing := np.count_nonzero(counts + (flat != 0) > 2):
             target.doubts[_RACE.format(self.name)] += int(racing)
-        order = np.argsort(places, kind="stable")
-        turns = np.arange(len(order)) - (counts.cumsum() - counts)[places[order]]
-        for taken in np.split(order[np.argsort(turns, kind="stable")], np.bincount(turns).cumsum()[:-1]):
-            flat[places[taken]] = evaluate(operator.add, flat[places[taken]], values[taken], into=self.format)
+        add_in_order(flat, places, values, self.format)
         return {"out": out}
 
 
 class IndexPut(FixedOperator):
-    """`index_put` with `accumulate=True`, where no place is named twice."""
+    """`index_put` with `accumulate=True`. It sorts the indices, so values for one place are added in their order.
+
+    A warp adds each slice in turn to the tensor. For slices of up to 32 values it first sums them in float32, and for
+    single values its lanes share that sum.
+    """
 
     names = ("index_put", "_index_put_impl")
 
@@ -94,7 +99,22 @@ class IndexPut(FixedOperator):
             values = np.broadcast_to(inputs["values"], np.shape(places))
         except (IndexError, ValueError) as error:
             raise Unsupported(f"its indices do not fit: {error}") from None
-        if np.unique(places).size < np.size(places):
-            raise Unsupported("it accumulates several values into one place")
-        out[indices] = evaluate(operator.add, np.asarray(out[indices]), values, into=self.format)
+        size = math.prod(out.shape[sum(x.ndim if x.dtype == bool else 1 for x in indices) :])
+        places, values, flat = np.ravel(places), values.ravel(), out.reshape(-1)
+        if size > WARP:
+            add_in_order(flat, places, values, self.format)
+        else:
+            used, sums = sums_by_key(places, values) if size > 1 else _sums_by_a_warp(places, values)
+            flat[used] = evaluate(operator.add, flat[used], sums, into=self.format)
         return {"out": out}
+
+
+def _sums_by_a_warp(places: Array, values: Array) -> tuple[Array, Array]:
+    """The lanes take whole rounds of a place's values and are merged by halves. The rest are then added in order."""
+    used, numbers, counts = np.unique(places, return_inverse=True, return_counts=True)
+    turns, sums = turns_of(numbers), np.zeros(len(used), np.float32)
+    is_shared = turns < counts[numbers] // WARP * WARP
+    if is_shared.any():
+        keys, lanes = sums_by_key((numbers * WARP + turns % WARP)[is_shared], values[is_shared])
+        sums[keys[::WARP] // WARP] = block_tree(WARP, WARP).fold(Fold.SUM, lanes.reshape(-1, WARP))[:, 0]
+    return used, add_in_order(sums, numbers[~is_shared], values[~is_shared])

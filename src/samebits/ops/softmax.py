@@ -98,8 +98,7 @@ class Softmax(Operator[SoftmaxRecipe]):
             misalignments = (self.start + np.arange(len(rows)) * length) % self.vector
             return fold_by_alignment(Fold.SUM, rows, misalignments, functools.partial(_ragged, length, self.vector))
         if recipe.kernel == "spatial":
-            is_shared = self.inner <= 64 and length >= 64
-            tree = halving_tree(length, 1 << min(length, _BLOCK // self.inner).bit_length() - 1 if is_shared else 1)
+            tree = spatial_tree(length, self.inner)
         elif recipe.kernel == "warp":
             tree = block_tree(length, WARP)
         else:
@@ -107,16 +106,25 @@ class Softmax(Operator[SoftmaxRecipe]):
         return tree.fold(Fold.SUM, rows)
 
 
+def spatial_tree(length: int, inner: int) -> Tree:
+    """Return the order along an axis that has `inner` elements behind it. Threads share only a long one."""
+    is_shared = inner <= 64 and length >= 64
+    return halving_tree(length, 1 << min(length, _BLOCK // inner).bit_length() - 1 if is_shared else 1)
+
+
+def ragged_deals(length: int, threads: int, vector: int, misalignment: int) -> list[Deal]:
+    """A misaligned row starts with one input for each thread. Whole rounds of vectors follow, and then the rest."""
+    head = min(length, threads - misalignment) if misalignment else 0
+    body = (length - head) // (threads * vector) * (threads * vector)
+    return [
+        Deal(head, threads - misalignment, first=misalignment),
+        Deal(body, threads, group=vector),
+        Deal(length - head - body, threads),
+    ]
+
+
 @functools.lru_cache(maxsize=256)
 def _ragged(length: int, vector: int, misalignment: int) -> Tree:
-    """A misaligned row starts with one input for each thread. Whole rounds of vectors follow, and then the rest."""
-    head = min(length, _BLOCK - misalignment) if misalignment else 0
-    body = (length - head) // (_BLOCK * vector) * (_BLOCK * vector)
-    deals = [
-        Deal(head, _BLOCK - misalignment, first=misalignment),
-        Deal(body, _BLOCK, group=vector),
-        Deal(length - head - body, _BLOCK),
-    ]
     merges = Merges()
     merges.by_warps(np.arange(_BLOCK))
-    return Tree(_BLOCK, deals, merges)
+    return Tree(_BLOCK, ragged_deals(length, _BLOCK, vector, misalignment), merges)

@@ -1,4 +1,4 @@
-"""PyTorch's settings that choose a matrix product's kernel, by their names under `torch.backends`."""
+"""PyTorch's settings that choose kernels, most of them by their names under `torch.backends`."""
 
 import contextlib
 import functools
@@ -35,7 +35,8 @@ def settings_now(kind: str) -> dict[str, Setting]:
     torch = optional("torch", "torch")
     found = {name: value for name in _FLAGS.get(kind, ()) if (value := getattr(*_owner(name), None)) is not None}
     if kind == "cuda":
-        return found | {"blas": torch.backends.cuda.preferred_blas_library().name.lower()}
+        found["blas"] = torch.backends.cuda.preferred_blas_library().name.lower()
+        return found | {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else found
     found["threads"] = torch.get_num_threads()
     return found | {"flush_denormal": True} if _flushes_subnormals() else found
 
@@ -53,6 +54,7 @@ def cuda_settings_key() -> tuple[object, ...]:
         core._get_cublas_allow_fp16_reduced_precision_reduction(),
         core._get_cublas_allow_bf16_reduced_precision_reduction(),
         core._get_blas_preferred_backend(),
+        core._get_deterministic_algorithms(),
     )
 
 
@@ -90,12 +92,16 @@ def applied(settings: Mapping[str, Setting], kind: str) -> Iterator[None]:
     with _LOCK, contextlib.ExitStack() as undo:
         now = assignments(settings_now(kind))
         for name, value in assignments(settings).items():
-            if name in now and now[name] != value and name != "flush_denormal":
+            if name in now and now[name] != value and name not in ("flush_denormal", "deterministic"):
                 undo.callback(put, name, now[name])
                 put(name, value)
         if kind == "cpu" and bool(settings.get("flush_denormal")) != (flushes := _flushes_subnormals()):
             undo.callback(torch.set_flush_denormal, flushes)
             torch.set_flush_denormal(not flushes)
+        if kind == "cuda" and bool(settings.get("deterministic")) != ("deterministic" in now):
+            only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+            undo.callback(torch.use_deterministic_algorithms, "deterministic" in now, warn_only=only_warns)
+            torch.use_deterministic_algorithms("deterministic" not in now)
         undo.enter_context(torch.autocast(kind, enabled=False))
         undo.enter_context(default_dtype(str(settings.get("default_dtype", "float32"))))
         yield

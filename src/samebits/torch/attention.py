@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from samebits.base import packaged
 from samebits.ops.base.captured import AttentionBackends
-from samebits.torch.fused import fused
+from samebits.torch.fused import Fused, needs_gradient
 from samebits.torch.mode import Mode
 from samebits.torch.unfused import unfused_attention, would_be_fused
 from samebits.units import catalog
@@ -32,6 +32,19 @@ class _Call(NamedTuple):
     enable_gqa: bool = False
 
 
+class _Kernel(NamedTuple):
+    """A fused back end: whether it takes a call, and how PyTorch calls it.
+
+    Attributes:
+        forward: Takes the call, and whether to keep the log-sum-exp, which is its second result.
+        backward: Takes the call, the gradient, the two results, and whether the mask needs a gradient.
+    """
+
+    suits: Callable[[_Call, AttentionBackends], bool]
+    forward: Callable[[_Call, bool], Any]
+    backward: Callable[[_Call, Any, Any, Any, bool], Any]
+
+
 def route(mode: Mode, *args: Any, **kwargs: Any) -> Any:
     call = _Call(*args, **kwargs)
     if not mode.takes("_scaled_dot_product_cudnn_attention"):
@@ -48,8 +61,8 @@ def route(mode: Mode, *args: Any, **kwargs: Any) -> Any:
             mask = _additive(call.attn_mask, call.query.dtype, -math.inf)
             how = {"scale": call.scale, "enable_gqa": call.enable_gqa}
             return _aten._scaled_dot_product_attention_math(*call[:3], mask, call.dropout_p, call.is_causal, **how)[0]
-        if backend in _FUSED and _suits_any_fused_kernel(call) and _FUSED[backend][0](call, facts):
-            return _by_fused_kernel(mode, call, _FUSED[backend][1])
+        if backend in _FUSED and _suits_any_fused_kernel(call) and _FUSED[backend].suits(call, facts):
+            return _by_fused_kernel(mode, call, _FUSED[backend])
     raise RuntimeError("No available kernel. Aborting execution.")  # as PyTorch says on CUDA
 
 
@@ -69,17 +82,25 @@ def _backends_of(gpu: str) -> AttentionBackends:
     return AttentionBackends(**packaged.toml("torch/attention.toml").get(catalog.architecture(gpu).name, {}))
 
 
-def _by_fused_kernel(mode: Mode, call: _Call, kernel: Callable[[_Call], Any]) -> Any:
-    def whole(query: Any, key: Any, value: Any, mask: Any) -> Any:
-        return kernel(call._replace(query=query, key=key, value=value, attn_mask=mask))
+def _by_fused_kernel(mode: Mode, call: _Call, kernel: _Kernel) -> Any:
+    def given(tensors: Sequence[Any]) -> _Call:
+        return call._replace(**dict(zip(_Call._fields, tensors, strict=False)))
 
-    def unfused(query: Any, key: Any, value: Any, mask: Any) -> Any:
-        return unfused_attention(**call._replace(query=query, key=key, value=value, attn_mask=mask)._asdict())
+    def forward(*tensors: Any) -> Any:
+        return kernel.forward(given(tensors), keeps_sums)[:2]
+
+    def backward(gradient: Any, needed: Sequence[bool], *saved: Any) -> Any:
+        found = kernel.backward(given(saved[:4]), gradient, saved[4], saved[5], needed[3])
+        return *found[:3], None
+
+    def unfused(*tensors: Any) -> Any:
+        return unfused_attention(**given(tensors)._asdict())
 
     if call.dropout_p:
         mode.skip("attention", "it has dropout")
         return unfused(*call[:4])
-    return fused(mode, "attention", whole, unfused, *call[:4])
+    keeps_sums = needs_gradient(*call[:4])
+    return Fused("attention", forward, backward, unfused)(mode, *call[:4])
 
 
 def _is_sound(call: _Call) -> bool:
@@ -137,24 +158,44 @@ def _additive(mask: Any, dtype: Any, dropped: float) -> Any:
     return torch.where(mask, *(torch.scalar_tensor(x, dtype=dtype, device=mask.device) for x in (0.0, dropped)))
 
 
-def _cudnn(call: _Call) -> Any:
-    mask = _additive(call.attn_mask, call.query.dtype, torch.finfo(torch.float16).min)
-    return _aten._scaled_dot_product_cudnn_attention(*call[:3], mask, False, 0.0, call.is_causal, scale=call.scale)[0]
+def _cudnn_mask(call: _Call) -> Any:
+    return _additive(call.attn_mask, call.query.dtype, torch.finfo(torch.float16).min)
 
 
-def _flash(call: _Call) -> Any:
-    return _aten._scaled_dot_product_flash_attention(*call[:3], 0.0, call.is_causal, scale=call.scale)[0]
+def _cudnn(call: _Call, keeps_sums: bool) -> Any:
+    kernel = _aten._scaled_dot_product_cudnn_attention
+    return kernel(*call[:3], _cudnn_mask(call), keeps_sums, 0.0, call.is_causal, scale=call.scale)
 
 
-def _efficient(call: _Call) -> Any:
-    mask = _additive(call.attn_mask, call.query.dtype, -math.inf)
-    kernel = _aten._scaled_dot_product_efficient_attention
-    return kernel(*call[:3], mask, False, 0.0, call.is_causal, scale=call.scale)[0]
+def _cudnn_backward(call: _Call, gradient: Any, out: Any, sums: Any, _: bool) -> Any:
+    seed, lengths = out.new_zeros((), dtype=torch.int64), (out.shape[2], call.key.shape[2])
+    arguments = out, sums, seed, seed, _cudnn_mask(call), None, None, *lengths, 0.0, call.is_causal
+    return _aten._scaled_dot_product_cudnn_attention_backward(gradient, *call[:3], *arguments, scale=call.scale)
+
+
+def _flash(call: _Call, _: bool) -> Any:
+    return _aten._scaled_dot_product_flash_attention(*call[:3], 0.0, call.is_causal, scale=call.scale)
+
+
+def _flash_backward(call: _Call, gradient: Any, out: Any, sums: Any, _: bool) -> Any:
+    seed, lengths = out.new_zeros((), dtype=torch.int64), (out.shape[2], call.key.shape[2])
+    arguments = out, sums, None, None, *lengths, 0.0, call.is_causal, seed, seed
+    return _aten._scaled_dot_product_flash_attention_backward(gradient, *call[:3], *arguments, scale=call.scale)
+
+
+def _efficient(call: _Call, keeps_sums: bool) -> Any:
+    mask, kernel = _additive(call.attn_mask, call.query.dtype, -math.inf), _aten._scaled_dot_product_efficient_attention
+    return kernel(*call[:3], mask, keeps_sums, 0.0, call.is_causal, scale=call.scale)
+
+
+def _efficient_backward(call: _Call, gradient: Any, out: Any, sums: Any, of_mask: bool) -> Any:
+    mask, seed = _additive(call.attn_mask, call.query.dtype, -math.inf), out.new_zeros((), dtype=torch.int64)
+    arguments = mask, out, sums, seed, seed, 0.0, [True, True, True, of_mask], call.is_causal
+    return _aten._scaled_dot_product_efficient_attention_backward(gradient, *call[:3], *arguments, scale=call.scale)
 
 
 _FUSED = {
-    SDPBackend.CUDNN_ATTENTION: (_suits_cudnn, _cudnn),
-    SDPBackend.FLASH_ATTENTION: (_suits_flash, _flash),
-    SDPBackend.EFFICIENT_ATTENTION: (_suits_efficient, _efficient),
+    SDPBackend.CUDNN_ATTENTION: _Kernel(_suits_cudnn, _cudnn, _cudnn_backward),
+    SDPBackend.FLASH_ATTENTION: _Kernel(_suits_flash, _flash, _flash_backward),
+    SDPBackend.EFFICIENT_ATTENTION: _Kernel(_suits_efficient, _efficient, _efficient_backward),
 }
-"""For each fused back end, whether it takes a call, and how PyTorch calls it."""

@@ -74,11 +74,11 @@ class Computer:
                 arrays["generator"] = self._generators.advance(arguments.generator, step)
             arrays = operator.run(arrays, known.recipe, self._target)
             outputs = {name: _as_tensor(arrays[name], operator, name, device) for name in operator.results}
-        results = _delivered(operator.results_of(outputs), arguments, operator.call.is_in_place)
+        returned = _returned(operator, outputs, arguments)
         if not known.count:
             self._report._calls[operator.call] = known
         known.count += 1
-        return results[0] if len(results) == 1 else tuple(results)
+        return returned
 
     def prepare(self, known: KnownCall, arguments: Arguments) -> Repeatable | None:
         """Return the call in a form that is cheap to make again, if its operator has one."""
@@ -126,6 +126,18 @@ def _copy(source: Array, target: Array) -> None:
     parts = [slice(first, first + step) for first in range(0, target.size, step)]
     with ThreadPoolExecutor(min(torch.get_num_threads(), len(parts)), "samebits") as pool:
         list(pool.map(lambda part: np.copyto(flat_target[part], flat_source[part]), parts))
+
+
+def _returned(operator: Operator[Any], outputs: Arrays, arguments: Arguments) -> Any:
+    """Return the outputs as PyTorch's operator would: as a tensor, a tuple or a list, or only by changing tensors."""
+    if operator.updates:
+        for name, changed in operator.updates.items():
+            arguments.tensors[changed].copy_(outputs[name])
+        return None
+    results = _delivered(operator.results_of(outputs), arguments, operator.call.is_in_place)
+    if isinstance(arguments.overload._schema.returns[0].type, torch.ListType):
+        return list(results)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _delivered(results: Sequence[Any], arguments: Arguments, is_in_place: bool) -> Sequence[Any]:

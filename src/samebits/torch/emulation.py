@@ -18,7 +18,7 @@ from samebits.ops.matmul import Matmul
 from samebits.plans.library import PlanSource
 from samebits.plans.plan import Plan
 from samebits.plans.store import as_plans
-from samebits.torch import building, doubts, process, threads
+from samebits.torch import building, doubts, optimisers, process, threads
 from samebits.torch.mode import AUTOCAST, PADDING, Mode
 from samebits.torch.report import Emulation, NotEmulatedWarning
 from samebits.torch.routing import register_autocast, routed
@@ -126,6 +126,7 @@ def reproducing(mode: Mode) -> Iterator[None]:
         building.from_here_on(),
         process.prepared(),
         routed(),
+        optimisers.as_on_a_gpu(),
         process.cuda_autocast_on_cpu(register_autocast),
         mode.generators.following_seeds(),
         mode,

@@ -37,7 +37,14 @@ BUILT_ON_HOST = "a model was built or loaded with this CPU's own arithmetic, as 
 _KEYS = torch._C.DispatchKey
 _TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 WHOLE_ON_CUDA = ("_fused_rms_norm",)  # only a CPU takes these apart
-_BUILT_OF_OTHERS = ("logsumexp", "_safe_softmax", "_native_batch_norm_legit_no_training", "celu", "celu_")
+_BUILT_OF_OTHERS = (
+    "logsumexp",
+    "_safe_softmax",
+    "_native_batch_norm_legit_no_training",
+    "celu",
+    "celu_",
+    "binary_cross_entropy_with_logits",
+)
 
 
 class NotReproduced(BadValue):

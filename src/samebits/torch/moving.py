@@ -28,7 +28,7 @@ _MOVES = names(
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     pixel_shuffle pixel_unshuffle channel_shuffle im2col complex nan_to_num max_pool2d_with_indices
     max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d type_as pad tile repeat_interleave concat
-    concatenate hstack vstack
+    concatenate hstack vstack _foreach_zero _amp_update_scale
     """
 )
 # These answer a question about floating-point values exactly. Of equal values, argmax takes the first on any device.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from samebits.torch import attention
-from samebits.torch.fused import fused
+from samebits.torch.fused import Fused
 from samebits.torch.mode import Mode
 
 _aten: Any = torch.ops.aten
@@ -24,7 +24,12 @@ def _softmax(kernel: Any, mode: Mode, x: Any, dim: int, dtype: Any = None) -> An
         return NotImplemented
     if x.is_nested or not (x.numel() and -x.ndim <= dim < x.ndim):
         return NotImplemented  # the CPU has no such kernel to fall back on
-    return fused(mode, kernel.__name__, lambda x: kernel(x, dim, True), lambda x: kernel(x.float(), dim, False), x)
+
+    def backward(gradient: Any, _: Any, x: Any, y: Any) -> Any:
+        return [getattr(_aten, f"{kernel.__name__}_backward_data")(gradient, y, dim, x.dtype)]
+
+    call = Fused(kernel.__name__, lambda x: [kernel(x, dim, True)], backward, lambda x: kernel(x.float(), dim, False))
+    return call(mode, x)
 
 
 def _layer_norm(
@@ -35,12 +40,15 @@ def _layer_norm(
         return NotImplemented
 
     def whole(*tensors: Any) -> Any:
-        return _aten.native_layer_norm(tensors[0], shape, *tensors[1:], eps)[0]
+        return _aten.native_layer_norm(tensors[0], shape, *tensors[1:], eps)
+
+    def backward(gradient: Any, needed: Any, x: Any, weight: Any, bias: Any, _: Any, *moments: Any) -> Any:
+        return _aten.native_layer_norm_backward(gradient, x, shape, *moments, weight, bias, needed)
 
     def widened(*tensors: Any) -> Any:
-        return whole(*(y if y is None else y.float() for y in tensors)).to(x.dtype)
+        return whole(*(y if y is None else y.float() for y in tensors))[0].to(x.dtype)
 
-    return fused(mode, "layer_norm", whole, widened, x, weight, bias)
+    return Fused("layer_norm", whole, backward, widened)(mode, x, weight, bias)
 
 
 def _rms_norm(mode: Mode, x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
@@ -53,9 +61,15 @@ def _rms_norm(mode: Mode, x: Any, shape: list[int], weight: Any = None, eps: flo
 
     def whole(x: Any, weight: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():  # or else the CPU would take it apart before the mode sees it
-            return _aten._fused_rms_norm(x, shape, weight, eps)[0]
+            return _aten._fused_rms_norm(x, shape, weight, eps)
 
-    return fused(mode, "rms_norm", whole, lambda x, weight: _aten._fused_rms_norm(x, shape, weight, eps)[0], x, weight)
+    def backward(gradient: Any, needed: Any, x: Any, weight: Any, _: Any, factor: Any) -> Any:
+        return _aten._fused_rms_norm_backward(gradient, x, shape, factor, weight, needed)
+
+    def unfused(x: Any, weight: Any) -> Any:
+        return _aten._fused_rms_norm(x, shape, weight, eps)[0]
+
+    return Fused("rms_norm", whole, backward, unfused)(mode, x, weight)
 
 
 def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
@@ -70,10 +84,16 @@ def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
         return NotImplemented
     x = x.contiguous(memory_format=torch._prims_common.suggest_memory_format(x))
 
-    def by(kernel: Any) -> Callable[..., Any]:
-        return lambda *operands: kernel(*operands, mean, variance, False, momentum, eps)[0]
+    def whole(*operands: Any) -> Any:
+        return _aten.cudnn_batch_norm(*operands, mean, variance, False, momentum, eps)[:1]
 
-    return fused(mode, "batch_norm", by(_aten.cudnn_batch_norm), by(_aten.native_batch_norm), x, weight, bias)
+    def backward(gradient: Any, needed: Any, x: Any, weight: Any, *_: Any) -> Any:
+        return _aten.native_batch_norm_backward(gradient, x, weight, mean, variance, None, None, False, eps, needed)
+
+    def unfused(*operands: Any) -> Any:
+        return _aten.native_batch_norm(*operands, mean, variance, False, momentum, eps)[0]
+
+    return Fused("batch_norm", whole, backward, unfused)(mode, x, weight, bias)
 
 
 def _dropout(mode: Mode, x: Any, chance: float, train: bool) -> Any:

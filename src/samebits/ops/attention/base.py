@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,7 @@ from samebits.ops.base.operator import Operator, Recipe, Target
 from samebits.ops.base.pieces import Arrays, Piece
 from samebits.ops.base.windows import lined_up
 from samebits.reductions.tree import Deal, Fold, Merges, Tree
-from samebits.scalar import threads
+from samebits.scalar import approximate, threads
 from samebits.scalar.formulas import Real, where
 from samebits.units import catalog
 from samebits.units.catalog import Gpu
@@ -88,36 +88,78 @@ class OtherResult(NamedTuple):
     values: Array
 
 
+class Attended(NamedTuple):
+    """The output for some queries, with the axes of `Queries.q`, and a function that gives each one's log-sum-exp."""
+
+    out: Array
+    log_sums: Callable[[], Array]
+
+
+class Sizes(NamedTuple):
+    """The sizes of one call of attention, or of its backward pass."""
+
+    batch: int
+    heads: int
+    queries: int
+    size: int
+    key_heads: int
+    keys: int
+    value_size: int
+
+    @staticmethod
+    def of(call: OpCall) -> "Sizes":
+        """Read the sizes, and check that the call's query, key, value and mask go together."""
+        q, k, v = (call.tensor(name) for name in ("query", "key", "value"))
+        if any(len(x.shape) != 4 or x.dtype != q.dtype or 0 in x.shape for x in (q, k, v)):
+            raise Malformed("expected a query, a key and a value of one type, each with four axes and not empty")
+        if k.shape != (q.shape[0], *v.shape[1:3], q.shape[3]) or v.shape[0] != q.shape[0] or q.shape[1] % k.shape[1]:
+            raise Malformed(f"expected shapes that attend to each other, found {q.shape}, {k.shape} and {v.shape}")
+        if bias := call.tensors.get("attn_bias"):
+            float_format(bias.dtype)
+            scores = (*q.shape[:3], k.shape[2])
+            sizes = zip(bias.shape[::-1], scores[::-1], strict=False)
+            if len(bias.shape) > 4 or any(x not in (1, y) for x, y in sizes):
+                raise Malformed(f"expected a mask that broadcasts to {scores}, found {bias.shape}")
+        if call.number("dropout_p", 0):
+            raise Unsupported("it has dropout")
+        return Sizes(*q.shape, *v.shape[1:])
+
+    def by_key_head(self, x: Array) -> Array:
+        """Give an array that has a row for each query the axes of `Queries.q`."""
+        rows = np.broadcast_to(x, (self.batch, self.heads, self.queries, x.shape[-1]))
+        return rows.reshape(self.batch, self.key_heads, self.heads // self.key_heads, self.queries, -1)
+
+    def whole(self, inputs: Arrays, is_causal: bool) -> Queries:
+        bias = None
+        if "attn_bias" in inputs:
+            bias = self.by_key_head(np.broadcast_to(inputs["attn_bias"], (*inputs["attn_bias"].shape[:-1], self.keys)))
+        return Queries(
+            self.by_key_head(inputs["query"]), inputs["key"], inputs["value"], bias, 0 if is_causal else None
+        )
+
+
 class Attention(Operator[AttentionRecipe]):
-    """Only the output is computed. The results that a kernel keeps for its backward pass are returned empty."""
+    """It computes the output, and each query's log-sum-exp if the call asks for that. Other results are empty."""
 
     recipe_type = AttentionRecipe
     shape_arguments = ("is_causal",)
     other_results: tuple[int | None, ...]
-    """For each of PyTorch's results after the output, its value, or None for a tensor."""
+    """For each of PyTorch's results after the output and the log-sum-exp, its value, or None for a tensor."""
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
-        q, k, v = (call.tensor(name) for name in ("query", "key", "value"))
+        q, self.sizes = call.tensor("query"), Sizes.of(call)
         self.format = float_format(q.dtype)
-        if any(len(x.shape) != 4 or x.dtype != q.dtype or 0 in x.shape for x in (q, k, v)):
-            raise Malformed("expected a query, a key and a value of one type, each with four axes and not empty")
-        self.batch, self.heads, self.queries, self.size = q.shape
-        _, self.key_heads, self.keys, self.value_size = v.shape
-        if k.shape != (self.batch, *v.shape[1:3], self.size) or v.shape[0] != self.batch or self.heads % self.key_heads:
-            raise Malformed(f"expected shapes that attend to each other, found {q.shape}, {k.shape} and {v.shape}")
-        if bias := call.tensors.get("attn_bias"):
-            float_format(bias.dtype)
-            scores = (*q.shape[:3], self.keys)
-            if len(bias.shape) > 4 or any(
-                x not in (1, y) for x, y in zip(bias.shape[::-1], scores[::-1], strict=False)
-            ):
-                raise Malformed(f"expected a mask that broadcasts to {scores}, found {bias.shape}")
-        if call.number("dropout_p", 0):
-            raise Unsupported("it has dropout")
+        self.batch, self.heads, self.queries, self.size, self.key_heads, self.keys, self.value_size = self.sizes
         self.is_causal, self.scale = call.flag("is_causal"), call.number("scale", 1 / math.sqrt(self.size))
         self.trial_length = self.keys
         self.results = {"out": self.output_layout(q, (*q.shape[:3], self.value_size))}
+        if shape := self.log_sums_shape():
+            self.results["log_sums"] = TensorLayout.dense("float32", shape)
+
+    @abc.abstractmethod
+    def log_sums_shape(self) -> tuple[int, ...] | None:
+        """Return the shape of the log-sum-exp, or None if the call has none. Its third axis may have padding."""
 
     def output_layout(self, q: TensorLayout, shape: tuple[int, ...]) -> TensorLayout:
         """Return a dense layout whose axes lie in the order of the query's."""
@@ -127,21 +169,16 @@ class Attention(Operator[AttentionRecipe]):
     def unit(self, recipe: AttentionRecipe, gpu: Gpu) -> Unit: ...
 
     @abc.abstractmethod
-    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
-        """Return the output for some queries, in the result's format and with the axes of `queries.q`."""
+    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Attended:
+        """Return the output for some queries, in the result's format."""
 
     def possible(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> tuple[Array, list[OtherResult]]:
         """Return what `attend` does, and every other result that the GPU may give if its kernel does not repeat."""
-        return self.attend(queries, recipe, target), []
+        return self.attend(queries, recipe, target).out, []
 
     def compute(self, inputs: Arrays, recipe: AttentionRecipe, target: Target) -> Arrays:
-        by_key_head = self.batch, self.key_heads, self.heads // self.key_heads, self.queries
-        q, k, v = inputs["query"].reshape(*by_key_head, -1), inputs["key"], inputs["value"]
-        bias = None
-        if "attn_bias" in inputs:
-            bias = np.broadcast_to(inputs["attn_bias"], (self.batch, self.heads, self.queries, self.keys))
-            bias = bias.reshape(*by_key_head, -1)
-        out = np.empty((*by_key_head, self.value_size), self.format.dtype)
+        q, k, v, bias, _ = self.sizes.whole(inputs, self.is_causal)
+        out, log_sums = np.empty((*q.shape[:-1], self.value_size), self.format.dtype), []
         step = max(_MOST_SCORES // (self.batch * self.heads * _LARGEST_BLOCK), 16)
         step = min(step, _CAUSAL_ROWS) if self.is_causal else step
         for first in range(0, self.queries, step):
@@ -150,8 +187,14 @@ class Attention(Operator[AttentionRecipe]):
             queries = Queries(
                 q[..., rows, :], k[:, :, keys], v[:, :, keys], own_bias, first if self.is_causal else None
             )
-            out[..., rows, :] = self.attend(queries, recipe, target)
-        return {"out": out.reshape(self.results["out"].shape)}
+            out[..., rows, :], own_log_sums = self.attend(queries, recipe, target)
+            log_sums += [own_log_sums()] if "log_sums" in self.results else []
+        found = {"out": out.reshape(self.results["out"].shape)}
+        if log_sums:
+            found["log_sums"] = np.full(self.results["log_sums"].shape, np.inf, np.float32)
+            own = found["log_sums"][:, :, : self.queries]
+            own[...] = np.concatenate(log_sums, -2).reshape(own.shape)
+        return found
 
     def form(self, target: Target) -> str:
         flags = {"decoding": self.queries == 1, "causal": self.is_causal, "masked": self.call.has("attn_bias")}
@@ -185,14 +228,15 @@ class Attention(Operator[AttentionRecipe]):
             is_hidden = is_hidden | (np.arange(self.keys) > np.arange(self.queries)[:, None])
         mask = np.broadcast_to(np.where(is_hidden, np.float32(-np.inf), bias), shape)
         repeated = {name: inputs[name].repeat(self.heads // self.key_heads, 1) for name in ("key", "value")}
-        return Piece({"query": inputs["query"], **repeated, "attn_bias": mask}, piece.outputs)
+        return Piece({"query": inputs["query"], **repeated, "attn_bias": mask}, {"out": piece.outputs["out"]})
 
     def outputs_of(self, results: Sequence[Any]) -> Arrays:
-        return {"out": results[0]}
+        return dict(zip(self.results, results, strict=False))
 
     def results_of(self, outputs: Arrays) -> Sequence[Any]:
         out = outputs["out"]
-        return [out, *(out.new_empty(0) if each is None else each for each in self.other_results)]
+        others = (out.new_empty(0) if each is None else each for each in self.other_results)
+        return [out, outputs.get("log_sums", out.new_empty(0)), *others]
 
 
 def matrix_unit(gpu: Gpu, format: Format, k: int | None = None) -> Unit:
@@ -220,6 +264,11 @@ def raised(largest: Array, scores: Array) -> Array:
 def or_zero(largest: Real) -> Real:
     """While every key is masked, 0 stands in for the maximum, so that the powers are 0 and not NaN."""
     return where(largest.equals(-math.inf), 0, largest)
+
+
+def fast_log2(total: Array) -> Array:
+    """Return `lg2.approx` of a softmax's sum. One that is 0, infinite or NaN gives 0."""
+    return approximate.log2(np.where((total >= 0.5) & (total < np.inf), total, np.float32(1)))
 
 
 def lane_sums(powers: Array) -> Array:

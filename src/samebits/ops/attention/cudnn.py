@@ -16,11 +16,13 @@ from samebits.formats.arrays import Array, differing
 from samebits.formats.format import FP32
 from samebits.ops.attention.base import (
     LANES,
+    Attended,
     Attention,
     AttentionRecipe,
     OtherResult,
     Queries,
     each_lane,
+    fast_log2,
     lane_sums,
     matrix_unit,
     or_zero,
@@ -71,6 +73,10 @@ def _normalised(out: Real, total: Real) -> Real:
     return out * where(total.equals(0), 0, approximate.reciprocal(total))
 
 
+def _log_sum(largest: Real, total: Real, log2_of_total: Real) -> Real:
+    return fma(largest, LN_2, log2_of_total * LN_2)
+
+
 def _sum_of_warps(a: Real, b: Real, c: Real, d: Real) -> Real:
     return (a + c) + (b + d)
 
@@ -90,11 +96,16 @@ def _joined(largest: Real, other_largest: Real, value: Real, other_value: Real) 
 
 class CudnnAttention(Attention):
     names = ("_scaled_dot_product_cudnn_attention",)
-    other_results = (None, None, None, 0, 0, None, None, None)
+    other_results = (None, None, 0, 0, None, None, None)
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
         self.repeats = not self._is_long_decoding
+
+    def log_sums_shape(self) -> tuple[int, ...] | None:
+        """That of long decoding is not modelled."""
+        is_kept = self.call.flag("compute_log_sumexp") and not self._is_long_decoding
+        return (self.batch, self.heads, self.queries, 1) if is_kept else None
 
     def choose(self, target: Target) -> AttentionRecipe:
         target.check_cuda()
@@ -140,7 +151,7 @@ class CudnnAttention(Attention):
     def _is_long_decoding(self) -> bool:
         return self.queries == 1 and self.keys > _SHORT_DECODING
 
-    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
+    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Attended:
         if self._is_long_decoding:
             usual, others = self.possible(queries, recipe, target)
             in_doubt = np.zeros(usual.shape, bool)
@@ -148,7 +159,7 @@ class CudnnAttention(Attention):
                 in_doubt[place] |= differing(values, usual[place])
             if others:
                 target.doubts[TIMING] += int(in_doubt.sum())
-            return usual
+            return Attended(usual, lambda: queries.by_row(math.nan))
         unit = self.unit(recipe, target.gpu)
         largest, sums, out = queries.by_row(-math.inf), queries.by_row(0), None
         for keys in queries.blocks(recipe.block):
@@ -163,7 +174,9 @@ class CudnnAttention(Attention):
                 evaluate(operator.mul, out, rescale, into=out)
             out = product(unit, weights, queries.v[:, :, keys], out)
         assert out is not None
-        return evaluate(_normalised, out, evaluate(_sum_of_lanes, *each_lane(sums)), into=self.format)
+        total = evaluate(_sum_of_lanes, *each_lane(sums))
+        out = evaluate(_normalised, out, total, into=self.format)
+        return Attended(out, lambda: evaluate(_log_sum, largest, total, fast_log2(total)))
 
     def possible(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> tuple[Array, list[OtherResult]]:
         """In long decoding, split i takes blocks i, i + splits, and so on. A second kernel joins the splits in order.

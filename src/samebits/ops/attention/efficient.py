@@ -10,6 +10,7 @@ from samebits.formats.casting import round_to
 from samebits.formats.format import FP32, TF32
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.attention.base import (
+    Attended,
     Attention,
     AttentionRecipe,
     Queries,
@@ -21,9 +22,10 @@ from samebits.ops.attention.base import (
     raised,
 )
 from samebits.ops.base.call import Unsupported
+from samebits.ops.base.numbers import cast
 from samebits.ops.base.operator import CHECKED_ON, Target
 from samebits.scalar.formulas import Real, evaluate, fma, where
-from samebits.scalar.functions import LOG2_E, exp2
+from samebits.scalar.functions import LOG2_E, exp2, log
 from samebits.units import catalog
 from samebits.units.unit import Unit
 
@@ -60,9 +62,17 @@ def _normalised_sum(last: Real, earlier: Real, rescale: Real, total: Real) -> Re
     return fma(_inverse(total), last, _inverse(total) * rescale * earlier)
 
 
+def _log_sum(largest: Real, total: Real) -> Real:
+    return or_zero(largest) / LOG2_E + log(where(total.equals(0), 1, total))
+
+
 class EfficientAttention(Attention):
     names = ("_scaled_dot_product_efficient_attention",)
-    other_results = (None, None, None)
+    other_results = (None, None)
+
+    def log_sums_shape(self) -> tuple[int, ...] | None:
+        padded = self.queries + -self.queries % _WARP_KEYS
+        return (self.batch, self.heads, padded) if self.call.flag("compute_log_sumexp") else None
 
     def output_layout(self, q: TensorLayout, shape: tuple[int, ...]) -> TensorLayout:
         return TensorLayout.in_order(q.dtype, shape, (0, 2, 1, 3))
@@ -76,11 +86,11 @@ class EfficientAttention(Attention):
     def unit(self, recipe: AttentionRecipe, gpu: catalog.Gpu) -> Unit:
         return matrix_unit(gpu, TF32 if self.format == FP32 else self.format, _INSTRUCTION_K)
 
-    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
+    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Attended:
         unit, blocks = self.unit(recipe, target.gpu), queries.blocks(recipe.block)
-        multiply = _three_products if self.format == FP32 else product
+        multiply = three_products if self.format == FP32 else product
         largest, total, out = queries.by_row(-math.inf), queries.by_row(0), None
-        q, k = (_remainder_first(x) if self.format == FP32 else x for x in (queries.q, queries.k))
+        q, k = (remainder_first(x) if self.format == FP32 else x for x in (queries.q, queries.k))
         for keys in blocks:
             scores = multiply(unit, q, k[:, :, keys].mT)
             bias = 0.0 if queries.bias is None else queries.bias[..., keys]
@@ -100,18 +110,21 @@ class EfficientAttention(Attention):
             elif keys is not blocks[-1]:
                 out = evaluate(fma, rescale, out, multiply(unit, weights, values))
             else:
-                return evaluate(_normalised_sum, multiply(unit, weights, values), out, rescale, total, into=self.format)
-        assert out is not None
-        return evaluate(_normalised, out, total, into=self.format)
+                out = evaluate(_normalised_sum, multiply(unit, weights, values), out, rescale, total)
+                break
+        else:
+            assert out is not None
+            out = evaluate(_normalised, out, total)
+        return Attended(cast(out, self.format), lambda: evaluate(_log_sum, largest, total))
 
 
-def _remainder_first(x: Array) -> Array:
+def remainder_first(x: Array) -> Array:
     """The features go in tiles, of which the first is the one that is not full. Fill it out with zeros."""
     remainder = x.shape[-1] % _TILE_K
     return np.insert(x, [remainder] * (-remainder % _TILE_K), 0, -1) if remainder else x
 
 
-def _three_products(unit: Unit, a: Array, b: Array, c: Array | None = None) -> Array:
+def three_products(unit: Unit, a: Array, b: Array, c: Array | None = None) -> Array:
     """Return c + a @ b in nearly float32's precision, by three tf32 instructions for every 8 terms, as CUTLASS does.
 
     They run in an accumulator of their own. That is added to c and cleared after the first 8 terms of each 32, and at

@@ -10,10 +10,12 @@ from samebits.formats.arrays import Array
 from samebits.formats.format import FP32
 from samebits.ops.attention.base import (
     LANES,
+    Attended,
     Attention,
     AttentionRecipe,
     Queries,
     each_lane,
+    fast_log2,
     lane_sums,
     matrix_unit,
     or_zero,
@@ -24,7 +26,6 @@ from samebits.ops.base.call import Unsupported
 from samebits.ops.base.numbers import cast
 from samebits.ops.base.operator import CHECKED_ON, Target
 from samebits.reductions.tree import Fold, block_tree
-from samebits.scalar import approximate
 from samebits.scalar.formulas import Real, evaluate, fma, where
 from samebits.scalar.functions import LN_2, exp, exp2, log
 from samebits.units import catalog
@@ -65,7 +66,10 @@ def _joint_log_sum(total: Real, largest: Real) -> Real:
 
 class FlashAttention(Attention):
     names = ("_scaled_dot_product_flash_attention",)
-    other_results = (None, None, None, 0, 0, None, None, None)
+    other_results = (None, None, 0, 0, None, None, None)
+
+    def log_sums_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.queries
 
     def choose(self, target: Target) -> AttentionRecipe:
         target.check_cuda()
@@ -97,17 +101,18 @@ class FlashAttention(Attention):
     def unit(self, recipe: AttentionRecipe, gpu: catalog.Gpu) -> Unit:
         return matrix_unit(gpu, self.format, 16)
 
-    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Array:
+    def attend(self, queries: Queries, recipe: AttentionRecipe, target: Target) -> Attended:
         unit, blocks = self.unit(recipe, target.gpu), queries.blocks(recipe.block)
         if recipe.splits == 1:
-            return cast(self._part(unit, queries, blocks)[0], self.format)
+            out, largest, total = self._part(unit, queries, blocks)
+            return Attended(cast(out, self.format), lambda: self._log_sums(largest, total))
         each = math.ceil(math.ceil(self.keys / recipe.block) / recipe.splits)
         parts = [self._part(unit, queries, blocks[first : first + each]) for first in range(0, len(blocks), each)]
-        log_sums = []
-        for _, largest, total in parts:
-            logarithm = approximate.log2(np.where((total >= 1) & (total < np.inf), total, np.float32(1)))
-            log_sums.append(evaluate(_log_sum, largest, self.scale, total, logarithm))
+        log_sums = [self._log_sums(largest, total) for _, largest, total in parts]
         return self._combined([out for out, _, _ in parts], np.concatenate(log_sums, -1), recipe.splits)
+
+    def _log_sums(self, largest: Array, total: Array) -> Array:
+        return evaluate(_log_sum, largest, self.scale, total, fast_log2(total))
 
     def _part(self, unit: Unit, queries: Queries, blocks: Sequence[slice]) -> tuple[Array, Array, Array]:
         """Return the normalised float32 output for some blocks, which go last first, and each row's maximum and sum."""
@@ -126,7 +131,7 @@ class FlashAttention(Attention):
         total = evaluate(_sum_of_lanes, *each_lane(sums))
         return evaluate(_normalised, out, total), largest, total
 
-    def _combined(self, outs: Sequence[Array], log_sums: Array, splits: int) -> Array:
+    def _combined(self, outs: Sequence[Array], log_sums: Array, splits: int) -> Attended:
         """Weigh each split's output by its share of the softmax's whole sum."""
         size = next(each for each in _HEAD_SIZES if each >= self.size)
         rows_at_once = 4 if size % 128 == 0 else 8 if size % 64 == 0 else 16
@@ -136,4 +141,4 @@ class FlashAttention(Attention):
         shares, combined = evaluate(_exp_of_difference, log_sums, whole), np.zeros_like(outs[0])
         for split, out in enumerate(outs):
             evaluate(fma, shares[..., split : split + 1], out, combined, into=combined)
-        return cast(combined, self.format)
+        return Attended(cast(combined, self.format), lambda: whole)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.formats.arrays import Array
 from samebits.formats.format import FP32, Format, format_of
 from samebits.formats.tensors import Shape, TensorLayout
 from samebits.ops.base.call import Malformed, SameEverywhere, Unsupported
@@ -60,9 +61,12 @@ class Elementwise(FixedOperator):
         self._options = {"function": formula, "common": self.format, "rounded": rounded, **options}
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
-        operands = [readable(inputs[x]) if isinstance(x, str) else x for x in self._operands]
-        out = new_array(self.results["out"])
-        return {"out": evaluate(_applied, *operands, into=out, recast=out.dtype != self.format.dtype, **self._options)}
+        return {"out": self.evaluated(inputs, self.results["out"])}
+
+    def evaluated(self, inputs: Arrays, layout: TensorLayout) -> Array:
+        """Return the formula's values in a new array."""
+        operands, out = [readable(inputs[x]) if isinstance(x, str) else x for x in self._operands], new_array(layout)
+        return evaluate(_applied, *operands, into=out, recast=out.dtype != self.format.dtype, **self._options)
 
     def prepare(self, inputs: Arrays, recipe: Recipe, target: Target) -> Repeatable | None:
         if type(self).compute is not Elementwise.compute or any(readable(x) is not x for x in inputs.values()):

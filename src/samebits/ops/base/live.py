@@ -72,6 +72,8 @@ class LiveCall(Live):
         keywords = keywords_for(self.torch, overload, call, tensors, self._anchor.device)
         with settings.applied(call.settings, self._anchor.device.type):
             results = overload(**keywords)
+        if self.operator.updates:
+            results = [tensors[name] for name in self.operator.updates.values()]
         return self.operator.outputs_of(results if isinstance(results, tuple | list) else [results])
 
     def _drawn(self, tensors: Arrays, state: Any) -> Arrays:

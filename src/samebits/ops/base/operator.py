@@ -155,6 +155,7 @@ class Operator(abc.ABC, Generic[R]):
         axis: The axis that it works along, if there is one.
         repeats: Whether the GPU gives the same bits each time, whatever the values.
         unread: The tensors that it only writes to, or takes a shape from.
+        updates: If it changes some of its tensors and returns nothing, the tensor that gets each result.
         grid: How parts of this call can be computed alone, if they can.
         trial_length: The size by which the kernel may still change among the calls of one `form`, if there is one.
         notes: Ways in which the result may still differ from the GPU's.
@@ -175,6 +176,7 @@ class Operator(abc.ABC, Generic[R]):
     axis: int | None = None
     repeats: bool = True
     unread: tuple[str, ...] = ()
+    updates: Mapping[str, str] = {}
     grid: Grid | None = None
     trial_length: int = 0
     notes: tuple[str, ...] = ()

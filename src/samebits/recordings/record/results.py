@@ -18,6 +18,7 @@ from samebits.recordings.format.recording import store
 from samebits.recordings.record.binding import Bound
 from samebits.recordings.record.watching import Watched, is_plain
 from samebits.torch import races
+from samebits.torch.calls import Arguments
 
 # A result gets a checksum for each row if it has few rows, or if its rows are long enough to be worth it.
 _FEW_ROWS, _MOST_ROWS, _SHORTEST_ROW_BYTES = 256, 1 << 20, 32
@@ -62,6 +63,9 @@ def outputs_of(watched: Watched, bound: Bound, result: Any) -> Arrays | None:
         if not all(map(can_follow, results)) or (races.only_writes(*call) and races.lost_writes(*call, result)):
             return None
         return {f"out{index or ''}": x for index, x in enumerate(results)}
+    if operator.updates:
+        tensors = Arguments.of(watched.overload, watched.args, watched.kwargs).tensors
+        results = [tensors[name] for name in operator.updates.values()]
     try:
         outputs = operator.outputs_of(results)
     except (ValueError, RuntimeError):  # a CPU may return other statistics than CUDA does
