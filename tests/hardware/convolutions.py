@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from tests.hardware.operators import Draw
 
+HELD_OUT = 200
+"""The calls with seeds below this are kept out of the shipped table."""
 _MOST_WORK = 3e8  # multiply-adds
 
 
@@ -30,15 +32,20 @@ def _sizes(r):
     return x, weight, {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
 
 
-def random_call(seed, device="cpu"):
-    """Return a function that gives a convolution's result, and its gradients if asked, and the call in words."""
-    r = Draw("convolution", seed, device)
+def random_sizes(r):
+    """Return the shapes of an input and a weight, and the other arguments."""
     while True:
         shape, weight_shape, options = _sizes(r)
         places = shape[0] * math.prod(shape[2:]) / options["stride"] ** (len(shape) - 2)
         is_small = max(math.prod(shape), places * weight_shape[0]) < 1 << 21
         if is_small and places * math.prod(weight_shape) < _MOST_WORK:
-            break
+            return shape, weight_shape, options
+
+
+def random_call(seed, device="cpu"):
+    """Return a function that gives a convolution's result, and its gradients if asked, and the call in words."""
+    r = Draw("convolution", seed, device)
+    shape, weight_shape, options = random_sizes(r)
     x, weight = r.normal(shape), r.normal(weight_shape, scale=math.prod(weight_shape[1:]) ** -0.5)
     bias = r.normal(weight_shape[:1]) if r.random() < 0.5 else None
     if len(shape) == 4 and r.random() < 0.35:

@@ -74,6 +74,18 @@ def embedding(r):
     return r.choice(calls.split(";")).strip(), names
 
 
+def scattering(r):
+    rows, count, width = r.size(1, 200), r.size(1, 3000), r.choice([1, r.size(2, 32), r.size(30, 90)])
+    index = torch.tensor([r.size(1, rows) - 1 for _ in range(count)], device=r.device)
+    names = {"x": r.normal([rows, width]), "y": r.normal([count, width]), "i": index}
+    calls = """
+        x.index_add(0, i, y); x.T.index_add(1, i, y.T); x.scatter_add(0, i[:, None].expand_as(y), y);
+        x.index_select(0, i); x.gather(0, i[:, None].expand_as(y)); x.index_put([i], y, accumulate=True);
+        x[:, 0].scatter_add(0, i, y[:, 0])
+    """
+    return r.choice(calls.split(";")).strip(), names
+
+
 def batch_norm(r):
     x = r.image()
     x = r.choice([x, x, x, x.flatten(2), x[:, :, 0, 0].repeat(3, 1) * r.normal([3 * len(x), 1])])
@@ -154,7 +166,7 @@ def clipping(r):
 _AS_FORWARD = ("arithmetic", "reduction", "scan", "softmax", "channel_norm", "resampling")
 BACKWARD = {
     **{name: operators.FAMILIES[name] for name in _AS_FORWARD},
-    **{f.__name__: f for f in (activation, norm, loss, embedding, batch_norm)},
+    **{f.__name__: f for f in (activation, norm, loss, embedding, scattering, batch_norm)},
     "cudnn": lambda r: attention(r, "CUDNN_ATTENTION"),
     "flash": lambda r: attention(r, "FLASH_ATTENTION"),
     "efficient": lambda r: attention(r, "EFFICIENT_ATTENTION"),

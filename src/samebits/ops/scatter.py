@@ -12,12 +12,11 @@ from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupporte
 from samebits.ops.base.numbers import float_format
 from samebits.ops.base.operator import FixedOperator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
+from samebits.ops.base.races import atomics
 from samebits.ops.casts import layout_like
 from samebits.reductions.segments import add_in_order, sums_by_key, turns_of
 from samebits.reductions.tree import WARP, Fold, block_tree
 from samebits.scalar.formulas import Real, evaluate
-
-_RACE = "{} adds several values to one place by atomics, whose order varies"
 
 
 def _scaled(x: Real, alpha: Real, format: Format) -> Real:
@@ -25,11 +24,14 @@ def _scaled(x: Real, alpha: Real, format: Format) -> Real:
 
 
 class ScatterAdd(FixedOperator):
-    """The values are added in the order of their indices, and each sum is rounded to the tensor's format."""
+    """The values are added in the order of their indices, and each sum is rounded to the tensor's format.
+
+    With deterministic algorithms on, PyTorch hands the work to `index_put`.
+    """
 
     names = ("index_add", "scatter_add")
     is_stored = True
-    repeats = False
+    reads_settings = True
     axis: int
 
     def __init__(self, call: OpCall) -> None:
@@ -51,6 +53,7 @@ class ScatterAdd(FixedOperator):
         if not fits or source.dtype != x.dtype or index.dtype not in ("int32", "int64"):
             raise Malformed(f"its index {index.shape} and source {source.shape} do not fit {x.shape}")
         self.results = {"out": TensorLayout.dense(x.dtype, x.shape)}
+        self.repeats = bool(call.settings.get("deterministic"))
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         out, index, values = inputs["self"].copy(), inputs["index"], inputs[self.source]
@@ -64,10 +67,15 @@ class ScatterAdd(FixedOperator):
         axes[self.axis] = index
         places, flat = np.ravel_multi_index(axes, out.shape).ravel(), out.reshape(-1)
 
+        if self.repeats:
+            size = math.prod(out.shape[self.axis + 1 :]) if self.name == "index_add" else 1
+            _accumulate(flat, places, values, size, self.format)
+            return {"out": out}
+
         # Two values that meet a zero give the same sum in either order.
         counts = np.bincount(places, minlength=out.size)
         if racing := np.count_nonzero(counts + (flat != 0) > 2):
-            target.doubts[_RACE.format(self.name)] += int(racing)
+            target.doubts[atomics(self.name)] += int(racing)
         add_in_order(flat, places, values, self.format)
         return {"out": out}
 
@@ -100,13 +108,17 @@ class IndexPut(FixedOperator):
         except (IndexError, ValueError) as error:
             raise Unsupported(f"its indices do not fit: {error}") from None
         size = math.prod(out.shape[sum(x.ndim if x.dtype == bool else 1 for x in indices) :])
-        places, values, flat = np.ravel(places), values.ravel(), out.reshape(-1)
-        if size > WARP:
-            add_in_order(flat, places, values, self.format)
-        else:
-            used, sums = sums_by_key(places, values) if size > 1 else _sums_by_a_warp(places, values)
-            flat[used] = evaluate(operator.add, flat[used], sums, into=self.format)
+        _accumulate(out.reshape(-1), np.ravel(places), values.ravel(), size, self.format)
         return {"out": out}
+
+
+def _accumulate(flat: Array, places: Array, values: Array, size: int, format: Format) -> None:
+    """Add values to their places as `index_put` does, where each index names a slice of `size` values."""
+    if size > WARP:
+        add_in_order(flat, places, values, format)
+    else:
+        used, sums = sums_by_key(places, values) if size > 1 else _sums_by_a_warp(places, values)
+        flat[used] = evaluate(operator.add, flat[used], sums, into=format)
 
 
 def _sums_by_a_warp(places: Array, values: Array) -> tuple[Array, Array]:

@@ -27,6 +27,14 @@ DEFAULTS: dict[str, Setting] = {
     "blas": "cublas",
 }
 """On CUDA, apart from the choice of tf32."""
+_ONLY_IF_CHANGED: dict[str, Setting] = {
+    "deterministic": False,
+    "cudnn.enabled": True,
+    "cudnn.benchmark": False,
+    "cudnn.deterministic": False,
+    "cudnn.conv.fp32_precision": "tf32",
+}
+"""These are on CUDA too, and are absent while they have these values."""
 _LOCK = threading.RLock()
 
 
@@ -36,9 +44,16 @@ def settings_now(kind: str) -> dict[str, Setting]:
     found = {name: value for name in _FLAGS.get(kind, ()) if (value := getattr(*_owner(name), None)) is not None}
     if kind == "cuda":
         found["blas"] = torch.backends.cuda.preferred_blas_library().name.lower()
-        return found | {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else found
+        now = {name: _read(name) for name in _ONLY_IF_CHANGED}
+        return found | {name: value for name, value in now.items() if value != _ONLY_IF_CHANGED[name]}
     found["threads"] = torch.get_num_threads()
     return found | {"flush_denormal": True} if _flushes_subnormals() else found
+
+
+def _read(name: str) -> Any:
+    if name == "deterministic":
+        return sys.modules["torch"].are_deterministic_algorithms_enabled()
+    return getattr(*_owner(name), _ONLY_IF_CHANGED[name])
 
 
 def _flushes_subnormals() -> bool:
@@ -46,7 +61,7 @@ def _flushes_subnormals() -> bool:
 
 
 def cuda_settings_key() -> tuple[object, ...]:
-    """Return values that change whenever `settings_now("cuda")` does, and are several times quicker to read."""
+    """Return values that change whenever the settings of a matrix product do, and are several times quicker to read."""
     core = sys.modules["torch"]._C
     return (
         core._get_fp32_precision_getter("cuda", "matmul"),
@@ -54,7 +69,6 @@ def cuda_settings_key() -> tuple[object, ...]:
         core._get_cublas_allow_fp16_reduced_precision_reduction(),
         core._get_cublas_allow_bf16_reduced_precision_reduction(),
         core._get_blas_preferred_backend(),
-        core._get_deterministic_algorithms(),
     )
 
 
@@ -86,22 +100,21 @@ def applied(settings: Mapping[str, Setting], kind: str) -> Iterator[None]:
             torch.set_num_threads(min(value, 1024))
         elif name == "blas":
             torch.backends.cuda.preferred_blas_library(value)
+        elif name == "deterministic":
+            torch.use_deterministic_algorithms(value, warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
         else:
             setattr(*_owner(name), value)
 
     with _LOCK, contextlib.ExitStack() as undo:
-        now = assignments(settings_now(kind))
-        for name, value in assignments(settings).items():
-            if name in now and now[name] != value and name not in ("flush_denormal", "deterministic"):
+        usual = _ONLY_IF_CHANGED if kind == "cuda" else {}
+        now = usual | assignments(settings_now(kind))
+        for name, value in (usual | assignments(settings)).items():
+            if name in now and now[name] != value and name != "flush_denormal":
                 undo.callback(put, name, now[name])
                 put(name, value)
         if kind == "cpu" and bool(settings.get("flush_denormal")) != (flushes := _flushes_subnormals()):
             undo.callback(torch.set_flush_denormal, flushes)
             torch.set_flush_denormal(not flushes)
-        if kind == "cuda" and bool(settings.get("deterministic")) != ("deterministic" in now):
-            only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-            undo.callback(torch.use_deterministic_algorithms, "deterministic" in now, warn_only=only_warns)
-            torch.use_deterministic_algorithms("deterministic" not in now)
         undo.enter_context(torch.autocast(kind, enabled=False))
         undo.enter_context(default_dtype(str(settings.get("default_dtype", "float32"))))
         yield

@@ -43,6 +43,7 @@ _BUILT_OF_OTHERS = (
     "_native_batch_norm_legit_no_training",
     "celu",
     "celu_",
+    "_euclidean_dist",
     "binary_cross_entropy_with_logits",
 )
 

@@ -22,14 +22,10 @@ from samebits.ops.base.gradients import Gradients
 from samebits.ops.base.numbers import float_format
 from samebits.ops.base.operator import Recipe, Target
 from samebits.ops.base.pieces import Arrays
+from samebits.ops.base.races import atomics
 from samebits.scalar.formulas import evaluate
 from samebits.units.catalog import Gpu
 from samebits.units.unit import Unit
-
-RACE = (
-    "{} adds each block of keys to the queries' gradient in an order that depends on timing; "
-    "for a run that repeats, use torch.use_deterministic_algorithms(True) both here and on the GPU"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +146,7 @@ class AttentionGradient(Gradients[BackwardRecipe]):
         found = {"of_query": self.finished("of_query", of_query.total()).reshape(sizes[:4])}
         if bounds := of_query.bounds(self.is_chained):
             in_doubt = int(differing(*(self.finished("of_query", each) for each in bounds)).sum())
-            target.doubts.update({RACE.format(self.name): in_doubt} if in_doubt else {})
+            target.doubts.update({atomics(self.name): in_doubt} if in_doubt else {})
         for name, sums in (("of_key", of_key), ("of_value", of_value)):
             stored = self.finished(name, sums)
             found[name] = self.joined_heads(stored, target) if stored.shape[2] > 1 else stored[:, :, 0]

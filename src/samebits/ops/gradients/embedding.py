@@ -12,22 +12,28 @@ from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupporte
 from samebits.ops.base.numbers import cast, float_format
 from samebits.ops.base.operator import CHECKED_ON, Operator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
+from samebits.ops.base.races import atomics
 from samebits.reductions.segments import add_in_order, sums_by_key, turns_of
 
 _MOST_UNSORTED, _CHUNK, _RUN = 3072, 32, 10
+_MOST_RUNS_IN_ORDER = 4  # for each index, on average
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingRecipe(Recipe):
-    """Few tokens go in `chunks` of 32. More are `sorted` by index, and summed in runs of 10 and then run by run."""
+    """Few tokens go in `chunks` of 32. More are `sorted` by index, and summed in runs of 10 and then run by run.
 
-    kernel: Literal["chunks", "sorted"]
+    If there are many runs for each index, they are added by `atomics`, unless deterministic algorithms are on.
+    """
+
+    kernel: Literal["chunks", "sorted", "atomics"]
 
 
 class EmbeddingGradient(Operator[EmbeddingRecipe]):
     names = ("embedding_dense_backward",)
     recipe_type = EmbeddingRecipe
     is_stored = False
+    reads_settings = True
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
@@ -41,11 +47,16 @@ class EmbeddingGradient(Operator[EmbeddingRecipe]):
             raise SameEverywhere("it adds nothing")
         self.tokens, self.is_scaled = math.prod(indices.shape), call.flag("scale_grad_by_freq")
         self.results = {"out": TensorLayout.dense(gradient.dtype, (self.words, gradient.shape[-1]))}
+        self.is_sorted, most_used = self.tokens > _MOST_UNSORTED or self.is_scaled, min(self.tokens, self.words)
+        has_many_runs = self.tokens // _RUN + most_used > _MOST_RUNS_IN_ORDER * most_used
+        self.repeats = bool(call.settings.get("deterministic")) or not (self.is_sorted and has_many_runs)
 
     def choose(self, target: Target) -> EmbeddingRecipe:
         target.check_cuda()
-        is_sorted = self.tokens > _MOST_UNSORTED or self.is_scaled
-        return EmbeddingRecipe(kernel="sorted" if is_sorted else "chunks", evidence=target.evidence(CHECKED_ON))
+        evidence = target.evidence(CHECKED_ON)
+        if not self.is_sorted:
+            return EmbeddingRecipe(kernel="chunks", evidence=evidence)
+        return EmbeddingRecipe(kernel="sorted" if self.repeats else "atomics", evidence=evidence)
 
     def compute(self, inputs: Arrays, recipe: EmbeddingRecipe, target: Target) -> Arrays:
         indices, rows = inputs["indices"].astype(np.int64).ravel(), inputs["grad_output"].reshape(self.tokens, -1)
@@ -58,6 +69,8 @@ class EmbeddingGradient(Operator[EmbeddingRecipe]):
         else:
             used, sums = self._sorted(indices, rows)
             out[used] = cast(sums, self.format)
+            if recipe.kernel == "atomics" and (racing := np.count_nonzero(np.bincount(indices) > 2 * _RUN)):
+                target.doubts[atomics(self.name)] += int(racing) * out.shape[1]
         if 0 <= (padding := self.call.integer("padding_idx")) < self.words:
             out[padding] = 0
         return {"out": out}

@@ -1,0 +1,132 @@
+"""The orders of cuDNN's kernels, and reading them from the names and grids that a profiler shows."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from samebits.base.checks import check_range
+from samebits.capture.kernels import ProfiledKernel, recipes_for
+from samebits.formats.format import FP32, TF32, Format
+from samebits.ops.base.operator import Recipe
+from samebits.ops.convolution.geometry import Geometry
+from samebits.plans.call import Call
+from samebits.plans.kernels import plan_of
+from samebits.plans.plan import Plan, Split
+
+_MOST_SEGMENTS = 8
+_BY_CHANNEL = "ffma|depthwise_convolution|convolve_sgemm|conv2d_c1_k1|conv2d_grouped_direct|conv1D"
+"""The kernels that use fused multiply-adds, and take one channel at a time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionRecipe(Recipe):
+    """The terms of an output are put in order, and are then summed by a plan, as those of a matrix product are.
+
+    Attributes:
+        channels: The kernel takes this many channels at each place of the window in turn, and then the next channels.
+            The last ones are padded with zeros to whole instructions, or to this many. With 0 it takes them all,
+            with no padding.
+        woven: So many instructions share a run of terms. Each takes a quarter of its terms from each quarter of the
+            run, as it does if the threads load their operands straight from global memory in long vectors.
+    """
+
+    channels: int
+    plan: Plan
+    woven: int = 1
+
+    def __post_init__(self) -> None:
+        check_range("channels", self.channels, 0, 1024)
+        check_range("woven", self.woven, 1, 8)
+
+    def __str__(self) -> str:
+        weaving = f" woven into {self.woven} instructions" if self.woven > 1 else ""
+        return f"{self.channels or 'all'} channels at a time{weaving}, {self.plan}"
+
+
+def terms_at_once(format: Format) -> int:
+    """Return the K of the matrix instructions that cuDNN uses."""
+    return 32 // format.itemsize
+
+
+class Kernel(NamedTuple):
+    """What decides a kernel's bits, in a form that also applies to other sizes.
+
+    Attributes:
+        arithmetic: Fused multiply-adds, with the bias added last or starting the sum. Or else the matrix unit, with the
+            rounding of float32 operands to tf32. `as tf32` has 16-bit operands, but takes only 8 of them at once.
+        channels: As in a recipe.
+        woven: As in a recipe.
+        slices: The number of parts into which the blocks of channels are split.
+        slicing: Whether the parts take blocks in turn, and which is added first, or else take runs of adjacent steps.
+    """
+
+    arithmetic: Literal["fma", "fma from the bias", "nearest_even", "nearest_away", "as tf32"]
+    channels: int
+    woven: int = 1
+    slices: int = 1
+    slicing: Literal["ascending", "last_first", "runs"] = "ascending"
+
+    def recipe(self, sizes: Geometry, format: Format) -> ConvolutionRecipe:
+        """Return the recipe for a call. Kernels that sum it alike give equal recipes."""
+        channels, steps = self.channels, sizes.taps * math.ceil(sizes.depth / (self.channels or sizes.depth))
+        options: dict[str, Any] = {"bias": "start" if self.arithmetic == "fma from the bias" else "rounded"}
+        if self.arithmetic.startswith("fma"):
+            options["instruction"], padded = "fma", sizes.depth
+        else:
+            options |= {"instruction": "mma", "k": 8} if self.arithmetic == "as tf32" else {}
+            options["conversion"] = self.arithmetic if format == FP32 else None
+            padded = sizes.depth + -sizes.depth % terms_at_once(format)
+        if self.slices > 1 and self.slicing == "runs":
+            options["splits"] = [Split(channels * math.ceil(steps / self.slices))]
+        elif self.slices > 1 and sizes.depth > channels:
+            options["splits"] = [Split(channels * sizes.taps, self.slices, order=self.slicing)]  # type: ignore[arg-type]
+        elif sizes.taps == 1 or channels >= padded == sizes.depth:
+            channels = 0
+        return ConvolutionRecipe(channels=min(channels, padded), plan=Plan(**options), woven=self.woven)
+
+
+_USUAL = [
+    Kernel("fma", 1),
+    Kernel("fma", 0),
+    *(Kernel(mode, channels) for mode in ("nearest_even", "nearest_away") for channels in (64, 32, 16, 8, 4, 0)),  # type: ignore[arg-type]
+]
+
+
+def kernels_for(launches: Sequence[ProfiledKernel], format: Format) -> Iterator[Kernel]:
+    """Yield the kernels that these launches may be, likeliest first, and then all the usual ones."""
+    for launch in launches:
+        name, tile = launch.name, re.search(r"(?:tilesize\d+x\d+x|fprop_\w*?\d+x\d+_)(\d+)", launch.name)
+        rounding: Any = "nearest_away" if re.search("sm80_xmma_fprop|s1688fprop", name) else "nearest_even"
+        if "f32f32_tf32f32" in name and format != FP32:
+            rounding = "as tf32"
+        if "conv_depthwise2d" in name:
+            yield Kernel("fma from the bias", 1)
+        elif re.search(_BY_CHANNEL, name):
+            yield Kernel("fma", 1)
+        elif "convolve_common_engine" in name:
+            yield Kernel("fma", 0)
+        elif "wo_smem" in name:
+            yield from (Kernel(rounding, 0, woven) for woven in ((1,) if "aligna" in name else (2, 4, 8, 1)))
+        elif re.search("nvjet|(?<!implicit_)gemm_", name):
+            yield Kernel(rounding, 0)
+        elif tile and "segment_k_on" in name:
+            yield from (Kernel(rounding, int(tile[1]), 1, count, "runs") for count in range(2, _MOST_SEGMENTS + 1))
+        elif tile:
+            slices = launch.grid[2] if name.startswith("sm80") and "_g1_" in name else 1
+            yield Kernel(rounding, int(tile[1]), 1, slices)
+            yield Kernel(rounding, int(tile[1]), 1, slices, "last_first")
+    yield from _USUAL
+
+
+def recipes_of_cublas(
+    launches: Sequence[ProfiledKernel], sizes: Geometry, format: Format
+) -> Iterator[ConvolutionRecipe]:
+    """Yield the recipes of a convolution with a window of one place, which cuDNN may hand to cuBLAS."""
+    places = math.prod(sizes.result_size)
+    for batch in dict.fromkeys((1, sizes.batch)) if sizes.taps == sizes.groups == 1 else ():
+        shape = sizes.filters, places * sizes.batch // batch, sizes.channels
+        call = Call("mm", *shape, TF32 if format == FP32 else format, batch=batch)
+        for kernel in recipes_for(call, launches):
+            yield ConvolutionRecipe(channels=0, plan=replace(plan_of(kernel, call), bias="rounded"))
