@@ -1,12 +1,21 @@
-"""Random convolutions of the kinds that vision and speech models have, which follow from a seed."""
+"""Random convolutions of the kinds that vision and speech models have, which follow from a seed.
 
+On an H100, `python -m tests.hardware.convolutions FOLDER` records their hashes and captures their kernels again.
+"""
+
+import json
 import math
+import sys
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from tests.hardware.operators import Draw
+import samebits as sb
+from tests.hardware.operators import Draw, digest
 
+DATA = Path(__file__).parent / "data"
+RECORDED, CAPTURED = DATA / "h100-convolutions.json", DATA / "h100-convolutions-capture.json"
 HELD_OUT = 200
 """The calls with seeds below this are kept out of the shipped table."""
 _MOST_WORK = 3e8  # multiply-adds
@@ -60,3 +69,10 @@ def random_call(seed, device="cpu"):
         return list(torch.autograd.grad(out, leaves, Draw("upstream", seed, device).normal(out.shape, out.dtype)))
 
     return call, f"{x.dtype} {shape} {x.stride()} by {weight_shape}, {'no ' * (bias is None)}bias, {options}"
+
+
+if __name__ == "__main__":
+    calls = [random_call(seed, "cuda")[0] for seed in range(HELD_OUT)]
+    about = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "hashes": [digest(x()) for x in calls]}
+    Path(sys.argv[1], RECORDED.name).write_text(json.dumps(about) + "\n")
+    sb.torch.capture(lambda: [call() for call in calls], rows=1).save(Path(sys.argv[1], CAPTURED.name))

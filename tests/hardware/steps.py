@@ -1,9 +1,9 @@
 """Ten steps of AdamW on small models, with float32 weights under autocast, in deterministic mode.
 
-On an H100, `python -m tests.hardware.steps FOLDER` records h100-steps.json again.
+On an H100, `CUBLAS_WORKSPACE_CONFIG=:4096:8 python -m tests.hardware.steps FOLDER` records
+h100-steps.json again.
 """
 
-import contextlib
 import json
 import sys
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from tests.hardware.operators import Draw, digest
+from tests.hardware.training import deterministic
 
 RECORDED = Path(__file__).parent / "data" / "h100-steps.json"
 SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -38,15 +39,6 @@ def build(name):
     if "checkpoints" in name:
         model.gradient_checkpointing_enable()
     return model
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def train(name, model, count=10):

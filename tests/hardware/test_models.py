@@ -12,7 +12,7 @@ from samebits.capture.session import captured
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 QUICK = """llama-eager llama-padded llama-fp32 llama-generate-padded qwen3-generate gpt2-generate bert bert-fp32 mixtral
-    t5 smollm2"""
+    t5 smollm2 vit resnet llama-train llama-train-eager gpt2-train-autocast"""
 
 
 @pytest.fixture
@@ -49,19 +49,6 @@ def test_the_real_smollm2_needs_no_recorded_tables(workloads, recordings, loaded
     with sb.torch.reproduce("h100", recordings / "h100-models-plans.json", strict=True):
         logits = (job or workloads.model_job(case))()["out"]
     assert workloads.digest(logits) == case["sha256"]["out"]
-
-
-@pytest.mark.parametrize("name", ["llama-train", "gpt2-train-autocast"])
-def test_the_loss_of_a_training_step(torch, workloads, recordings, name):
-    case = recorded_case(recordings, name)
-    model = workloads.model_job(case).model
-    tokens = workloads.integers(case["id"], (case["batch"], case["length"]), 5, 20000)
-    with (
-        sb.torch.reproduce("h100", recordings / "h100-models-plans.json", strict=True),
-        torch.autocast("cuda", torch.bfloat16, enabled=bool(case.get("autocast"))),
-    ):
-        loss = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss
-    assert workloads.digest(loss) == case["sha256"]["loss"]
 
 
 @pytest.mark.gpu

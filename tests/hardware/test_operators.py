@@ -84,17 +84,16 @@ def test_functions_on_every_16_bit_value_and_on_chunks_of_float32(name):
         assert functions.reproduced(name, functions.chunk(number)) == CHECKSUMS[f"{name}.fp32"][number]
 
 
-def test_every_further_recording_of_a_forward_pass(recordings, monkeypatch):
+def test_every_further_recording(recordings, monkeypatch):
     monkeypatch.syspath_prepend(recordings)
     import workloads
 
     cases = json.loads((recordings / "h100-operators.json").read_text())["cases"]
-    cases = [case for case in cases if not case["backward"] and case["family"] != "convolution"]
-    assert len(cases) > 250
+    assert len(cases) > 300
     for case in cases:
         job = workloads.operator_job(case)
         with sb.torch.reproduce("h100", strict=True):
-            assert workloads.digest(job()["out"]) == case["sha256"]["out"], case
+            assert {name: workloads.digest(x) for name, x in job().items()} == case["sha256"], case
 
 
 @pytest.mark.gpu

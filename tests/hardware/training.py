@@ -3,6 +3,7 @@
 On an H100, `python -m tests.hardware.training FOLDER` records the hashes in h100-training.json again.
 """
 
+import contextlib
 import json
 import math
 import sys
@@ -172,6 +173,7 @@ BACKWARD = {
     "efficient": lambda r: attention(r, "EFFICIENT_ATTENTION"),
 }
 FAMILIES = BACKWARD | {"optimiser": optimiser, "clipping": clipping}
+WITH_ATOMICS = ("embedding", "flash", "efficient", "scattering")
 
 
 def random_call(family, seed, device="cpu"):
@@ -199,17 +201,28 @@ def random_call(family, seed, device="cpu"):
     return call, f"{text} with {'; '.join(described)}"
 
 
-def real_digest(family, seed):
+@contextlib.contextmanager
+def deterministic(is_on=True):
+    torch.use_deterministic_algorithms(is_on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def real_digest(family, seed, is_deterministic=False):
     """Return the GPU's hash, or None if it refuses the call or does not repeat."""
     call, _ = random_call(family, seed, "cuda")
     try:
-        found = {digest(call()) for _ in range(3)}
+        with deterministic(is_deterministic):
+            found = {digest(call()) for _ in range(3)}
     except RuntimeError:
         return None
     return found.pop() if len(found) == 1 else None
 
 
 if __name__ == "__main__":
-    hashes = {family: [real_digest(family, seed) for seed in range(RECORDED_CALLS)] for family in FAMILIES}
-    about = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "hashes": hashes}
+    about = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    for key, families in (("hashes", FAMILIES), ("deterministic", WITH_ATOMICS)):
+        about[key] = {x: [real_digest(x, n, key == "deterministic") for n in range(RECORDED_CALLS)] for x in families}
     Path(sys.argv[1], RECORDED.name).write_text(json.dumps(about) + "\n")

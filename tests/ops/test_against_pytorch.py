@@ -69,12 +69,20 @@ IMAGES = calls(
     x[0, 0] @ y[0, 0].T; x[0] @ y[0].mT; F.linear(x[0, 0], y[0, 0], w[:5]); x[0, :, :, :5].baddbmm(x[0], y[0].mT);
     x[0, 0] @ w; w[:5].addmv(x[0, 0], w); w @ w; w.vdot(w); torch.arange(0.5, 9, 0.75, dtype=x.dtype);
     torch.arange(3, -2, -1, dtype=x.dtype); torch.arange(0.0); torch.linspace(-1, 2, 7, dtype=x.dtype);
-    torch.linspace(1, 2, 1)
+    torch.linspace(1, 2, 1); x.xlogy(p); F.mse_loss(x, y); F.smooth_l1_loss(x, y, reduction='none');
+    F.huber_loss(x, y, delta=0.5); F.binary_cross_entropy(x.sigmoid(), y.sigmoid())
     """
 )
+# Only the gradients of these are compared. A convolution's results in float32 are as coarse as tf32.
+GRADIENTS = calls("F.embedding(i, x[0, 0]); F.max_pool2d(x, 3, 2, 1); F.conv2d(x, y[:, :, :2, :3].round(), padding=1)")
+# xs, ys and ps are lists of tensors like x, y and p.
+LISTS = [f"torch._foreach_{name}(ps)" for name in ("sqrt", "rsqrt", "neg", "abs", "reciprocal", "sign", "norm")]
+LISTS += [f"torch._foreach_{name}(xs, ps)" for name in ("add", "sub", "mul", "div", "maximum", "minimum")]
+LISTS += [f"torch._foreach_{name}(xs, 0.5)" for name in ("add", "mul", "div", "clamp_min", "clamp_max")]
+LISTS += [f"torch._foreach_{name}(xs, ys, ps)" for name in ("addcmul", "addcdiv", "lerp")]
 # These have tests of their own, or no counterpart on a CPU, or are reached only through another name.
 ELSEWHERE = r"_scaled_|_grouped_mm|log_sigmoid_backward|_logcumsumexp"
-ELSEWHERE += r"|multinomial|rand|bernoulli|uniform|(log_)?normal|exponential|native_dropout"
+ELSEWHERE += r"|multinomial|rand|bernoulli|uniform|(log_)?normal|exponential|native_dropout|_fused_(adam|sgd)|_amp_"
 
 SHAPE = (2, 6, 5, 8)
 LAYOUTS = {
@@ -95,7 +103,8 @@ def operands(layout="dense", dtype=torch.float32):
     shaped = {"x": x, "y": y, "p": y.abs() + 0.5, "n": (x * 3).long()}
     named = {name: LAYOUTS[layout](each) for name, each in shaped.items()}
     row = r[0, 0, 0, 0] if layout == "scalar" else r[0, 0, :1]
-    return named | {"r": row, "c": c, "w": w, "i": torch.tensor([4, 0, 2])}
+    lists = {f"{name}s": [named[name], named[name][..., None]] for name in "xyp"}
+    return named | lists | {"r": row, "c": c, "w": w, "i": torch.tensor([4, 0, 2])}
 
 
 def results_of(call, named):
@@ -115,7 +124,7 @@ def strides_that_matter(x):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_results_have_pytorchs_types_layouts_and_nearly_its_values(layout, dtype):
     named = operands(layout, dtype)
-    for call in ANY_SHAPE if layout in ("scalar", "empty") else ANY_SHAPE + IMAGES:
+    for call in ANY_SHAPE if layout in ("scalar", "empty") else ANY_SHAPE + IMAGES + LISTS:
         expected = results_of(call, named)
         with sb.torch.reproduce("h100", strict=True):
             found = results_of(call, named)
@@ -123,14 +132,27 @@ def test_results_have_pytorchs_types_layouts_and_nearly_its_values(layout, dtype
             assert strides_that_matter(ours) == strides_that_matter(theirs), call
             tolerance = max(TOLERANCES[dtype], TOLERANCES.get(ours.dtype, 0)) if ours.is_floating_point() else 0
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, msg=f"{call}: {{}}".format)
-    assert_identical(named.values(), operands(layout, dtype).values(), "an input was changed")
+    assert_identical(tree_leaves(named), tree_leaves(operands(layout, dtype)), "an input was changed")
 
 
+def gradients(call, dtype):
+    if re.search("//|dtype=torch.int|sort|topk", call):  # no gradient, or one that follows the order of ties
+        return ()
+    named = operands(dtype=dtype)
+    x, y = named["x"].requires_grad_(), operands()["y"].flatten()
+    out = results_of(call, named)[0]
+    weights = y.repeat(8)[: out.numel()].view(out.shape).to(out.dtype)
+    return torch.autograd.grad(out, x, weights) if out.requires_grad else ()
+
+
+@pytest.mark.filterwarnings("ignore:not emulated")
 def test_the_calls_above_reach_every_operator():
-    with sb.torch.reproduce("h100", strict=True) as run:
-        for call in ANY_SHAPE + IMAGES:
-            results_of(call, operands())
-            results_of(call, operands(dtype=torch.bfloat16))
+    with sb.torch.reproduce("h100") as run:
+        for dtype in (torch.float32, torch.bfloat16):
+            for call in ANY_SHAPE + IMAGES + LISTS:
+                results_of(call, operands(dtype=dtype))
+            for call in ANY_SHAPE + IMAGES + GRADIENTS:
+                gradients(call, dtype)
     assert [name for name in ops.table() if name not in run.operators and not re.match(ELSEWHERE, name)] == []
 
 
@@ -221,20 +243,12 @@ def test_inference_mode_changes_no_bit():
 @pytest.mark.filterwarnings("ignore:not emulated")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gradients_are_nearly_pytorchs(dtype):
-    def gradients(call):
-        named = operands(dtype=dtype)
-        x, y = named["x"].requires_grad_(), operands()["y"].flatten()
-        out = results_of(call, named)[0]
-        weights = y.repeat(8)[: out.numel()].view(out.shape).to(out.dtype)
-        return torch.autograd.grad(out, x, weights) if out.requires_grad else ()
-
-    for call in ANY_SHAPE + IMAGES:
-        if not re.search("//|dtype=torch.int|sort|topk", call):  # no gradient, or one that follows the order of ties
-            expected = gradients(call)
-            with sb.torch.reproduce("h100"):
-                found = gradients(call)
-            tolerance = 4 * max(TOLERANCES[dtype], TOLERANCES[torch.float16] if "half" in call else 0)
-            torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, msg=f"{call}: {{}}".format)
+    for call in ANY_SHAPE + IMAGES + GRADIENTS:
+        expected = gradients(call, dtype)
+        with sb.torch.reproduce("h100"):
+            found = gradients(call, dtype)
+        tolerance = 4 * max(TOLERANCES[dtype], TOLERANCES[torch.float16] if "half" in call else 0)
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, msg=f"{call}: {{}}".format)
 
 
 @pytest.mark.parametrize(

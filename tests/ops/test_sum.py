@@ -107,8 +107,10 @@ def test_other_gpus(x):
         x.sum()
     assert str(emulation).startswith("1 sum call emulated as a100 (recipes: 1 assumed)\n")
     for gpu in ("mi300x", sb.unit("h100", "fp16")):
-        with pytest.raises(sb.SamebitsError, match=r"sb\.torch\.emulate"), sb.torch.reproduce(gpu):
-            pass
+        with pytest.warns(sb.torch.NotEmulatedWarning, match="sum, since"), sb.torch.reproduce(gpu):
+            x.sum()
+        with pytest.raises(sb.SamebitsError, match="cannot be reproduced"), sb.torch.reproduce(gpu, strict=True):
+            x.sum()
 
 
 def test_emulate_leaves_them_to_pytorch(x, tmp_path):

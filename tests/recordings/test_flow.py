@@ -196,7 +196,7 @@ def test_another_hosts_bits_are_no_fault_of_the_gpu(path, monkeypatch):
 def test_what_samebits_does_not_have_is_stored_and_named(path):
     x = torch.randn(1, 2, 9)
     with recording(path, budget=0):
-        torch.conv1d(x.sin(), x[0, :, None, :3], groups=2)[..., 1:].exp()
+        torch.conv_transpose1d(x.sin(), x[0, :, None, :3], groups=2)[..., 1:].exp()
     assert replays_whole(path).origins.unchecked == {"convolution": 1}
 
 

@@ -173,7 +173,7 @@ def test_filters(path, made, filters, numbers, words):
 
 def test_products_that_are_not_kept_are_named(path, torch):
     with sb.record(path):
-        torch.conv1d(torch.ones(1, 2, 9), torch.ones(2, 2, 3)), torch.ones(2, 2) @ torch.ones(2, 2)
+        torch.conv_transpose1d(torch.ones(1, 2, 9), torch.ones(2, 2, 3)), torch.ones(2, 2) @ torch.ones(2, 2)
     assert "1 x convolution" in str(sb.replay(path))
 
 

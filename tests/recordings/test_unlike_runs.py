@@ -50,7 +50,7 @@ def test_a_narrower_product_is_not_the_same(recorded):
 
 
 def test_a_result_that_was_not_compared_is_named(recorded):
-    images, model = torch.randn(4, 3, 7, 7), nn.Sequential(nn.ReLU(), nn.Conv2d(3, 64, 3, padding=1))
+    images, model = torch.randn(4, 3, 7, 7), nn.Sequential(nn.ReLU(), nn.ConvTranspose2d(3, 64, 3, padding=1))
     found = sb.diff(*(recorded(lambda n=n: model(images[:n])) for n in (1, 4)))
     assert not found
     assert "since convolution in 1 is among those not compared" in str(found)

@@ -66,12 +66,9 @@ NAMED = {
     "double_into(n, x)": "double_into",
     "Gamma.apply(x)": "lgamma",
     # Backward passes.
-    "leaf.tanh().sum().backward()": "tanh_backward",
-    "F.rms_norm(leaf, [8]).sum().backward()": "backward pass of rms_norm",
-    "F.layer_norm(leaf.bfloat16(), [8]).sum().backward()": "backward pass of layer_norm",
-    "F.batch_norm(leaf.view(1, 8, 4), *x).sum().backward()": "backward pass of batch_norm",
-    "leaf.half().softmax(0, dtype=torch.float32).sum().backward()": "backward pass of _softmax",
-    "F.scaled_dot_product_attention(*[leaf[None, None]] * 3).sum().backward()": "backward pass of attention",
+    "F.batch_norm(leaf.view(1, 8, 4), *x).sum().backward()": "native_batch_norm_backward",
+    "F.group_norm(leaf.view(1, 8, 4), 2).sum().backward()": "native_group_norm_backward",
+    "F.interpolate(leaf[None, None], 9).sum().backward()": "upsample_nearest2d_backward",
     # Other types and forms.
     "x.double().exp()": "exp, since its result is float64",
     "x.double().cumsum(0)": "cumsum, since its result is float64",
@@ -80,10 +77,9 @@ NAMED = {
     "torch.complex(x, x).sum(dtype=torch.int64)": "sum, since its input is complex64",
     "x.to_sparse() * 2": "not dense",
     "x[0, 0].index_add(0, i[:1], x[0, 1])": "index_add",
-    "x.index_put([i], x, accumulate=True)": "several values into one place",
     "x.scatter_reduce(0, i[:, None], x, 'sum')": "scatter_reduce",
     "torch.cdist(x, x)": "cdist",
-    "F.conv2d(image, image)": "convolution",
+    "F.conv_transpose2d(image, image.transpose(0, 1))": "convolution, since it is transposed",
 }
 
 

@@ -78,16 +78,20 @@ class AveragePool(FixedOperator):
         kernel, stride, padding = self.steps[axis]
         return index * stride - padding, np.minimum(index * stride - padding + kernel, length + padding)
 
+    def places(self, axis: int) -> tuple[Array, Array]:
+        """Return each window's places along the height or the width, and the size by which it is divided.
+
+        A window that has fewer places than the others is filled out with the axis's length.
+        """
+        length, (starts, ends) = self.layout.shape[axis - 2], self._windows(axis)
+        inside = np.maximum(starts, 0), np.minimum(ends, length)
+        index = inside[0][:, None] + np.arange((inside[1] - inside[0]).max())
+        size = ends - starts if self.call.flag("count_include_pad", True) else inside[1] - inside[0]
+        return np.where(index < inside[1][:, None], index, length), size.astype(np.float32)
+
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         x = np.pad(inputs["self"], [(0, 0)] * (inputs["self"].ndim - 2) + [(0, 1)] * 2)  # a zero for absent places
-        places, sizes = [], []
-        for axis, length in enumerate(self.layout.shape[-2:]):
-            starts, ends = self._windows(axis)
-            inside = np.maximum(starts, 0), np.minimum(ends, length)
-            index = inside[0][:, None] + np.arange((inside[1] - inside[0]).max())
-            places.append(np.where(index < inside[1][:, None], index, length))
-            size = ends - starts if self.call.flag("count_include_pad", True) else inside[1] - inside[0]
-            sizes.append(size.astype(np.float32))
+        places, sizes = zip(self.places(0), self.places(1), strict=True)
         windows = x[..., places[0][:, None, :, None], places[1][None, :, None, :]]
         windows = windows.reshape(*windows.shape[:-2], -1)
         totals = block_tree(windows.shape[-1], 1).fold(Fold.SUM, windows)[..., 0]

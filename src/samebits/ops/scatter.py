@@ -55,6 +55,12 @@ class ScatterAdd(FixedOperator):
         self.results = {"out": TensorLayout.dense(x.dtype, x.shape)}
         self.repeats = bool(call.settings.get("deterministic"))
 
+    def _slice_size(self) -> int:
+        """Return how many neighbouring values `index_put` gets for each index, which an expanded index repeats."""
+        index, behind = self.call.tensor("index"), self.call.tensor("self").shape[self.axis + 1 :]
+        is_expanded = index.shape[self.axis + 1 :] == behind and not any(index.strides[self.axis + 1 :])
+        return math.prod(behind) if self.name == "index_add" or is_expanded else 1
+
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         out, index, values = inputs["self"].copy(), inputs["index"], inputs[self.source]
         if index.min() < 0 or index.max() >= out.shape[self.axis]:
@@ -68,8 +74,7 @@ class ScatterAdd(FixedOperator):
         places, flat = np.ravel_multi_index(axes, out.shape).ravel(), out.reshape(-1)
 
         if self.repeats:
-            size = math.prod(out.shape[self.axis + 1 :]) if self.name == "index_add" else 1
-            _accumulate(flat, places, values, size, self.format)
+            _accumulate(flat, places, values, self._slice_size(), self.format)
             return {"out": out}
 
         # Two values that meet a zero give the same sum in either order.

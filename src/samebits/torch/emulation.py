@@ -72,7 +72,8 @@ def reproduce(
     `NotEmulatedWarning` names it when the context ends.
 
     Args:
-        gpu: The name of an NVIDIA GPU, such as `h100`. Or else a `Capture` of one, or the path of its file.
+        gpu: The name of an NVIDIA GPU, such as `h100`. Or else a `Capture` of one, or the path of its file. Of
+            another vendor's GPU only the matrix products are known, so its other operators are named as not emulated.
         plans: Captured plans or the path of their file, as for `emulate`. A capture of this GPU may be given here too.
         strict: Raise a `SamebitsError` at the first operator that cannot be reproduced.
 
@@ -91,7 +92,7 @@ def reproduce(
         the bits are those of PyTorch 2.11.0, CUDA 13.0, cuBLAS 13.1.0.3, cuDNN 9.19.0
     """
     check_choice("strict", plain(strict), (False, True))
-    mode = reproducing_mode(Mode, nvidia_target(gpu, plans), strict)
+    mode = reproducing_mode(Mode, _captured_target(gpu, plans), strict)
     with reproducing(mode), threads.others_watched(mode):
         yield mode.report
     missing = list(mode.report.skipped)
@@ -101,12 +102,12 @@ def reproduce(
 
 
 def nvidia_target(gpu: Any, plans: Any = None) -> Target:
-    """Return the target for the arguments of `reproduce`."""
+    """Return the target for arguments like those of `reproduce`, where every operator must be known."""
     target = _captured_target(gpu, plans)
     try:
         target.check_cuda()
     except Unsupported as reason:
-        raise BadValue(f"reproduce needs an NVIDIA GPU's name, and {reason}; sb.torch.emulate gives those") from None
+        raise BadValue(f"this needs an NVIDIA GPU's name, and {reason}; sb.torch.emulate gives those") from None
     return target
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from samebits.torch import attention
-from samebits.torch.fused import Fused
+from samebits.torch.fused import Fused, needs_gradient
 from samebits.torch.mode import Mode
 
 _aten: Any = torch.ops.aten
@@ -96,6 +96,23 @@ def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
     return Fused("batch_norm", whole, backward, unfused)(mode, x, weight, bias)
 
 
+def _product(mode: Mode, x: Any, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """Under any dispatch mode, autograd takes this gradient by cumulative products. On a GPU it just divides."""
+    if not (mode.takes("prod") and needs_gradient(x) and x.ndim and dtype in (None, x.dtype)):
+        return NotImplemented
+    arguments = () if dim is None else (dim, keepdim)
+
+    def whole(x: Any) -> Any:
+        return _aten.prod(x, *arguments)
+
+    def backward(gradient: Any, _: Any, x: Any, out: Any) -> Any:
+        if dim is not None and not keepdim:
+            gradient, out = gradient.unsqueeze(dim), out.unsqueeze(dim)
+        return [gradient * (out / x)]
+
+    return NotImplemented if (x == 0).any() else Fused("prod", lambda x: [whole(x)], backward, whole)(mode, x)
+
+
 def _dropout(mode: Mode, x: Any, chance: float, train: bool) -> Any:
     if not (mode.takes("native_dropout") and train and 0 < chance < 1 and x.numel()):
         return NotImplemented
@@ -118,5 +135,7 @@ ROUTES: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,
     "dropout": _dropout,
+    "prod": _product,
+    "prod.dim_int": _product,
     **{name: functools.partial(_recurrent, name.partition(".")[0]) for name in (*_RECURRENT, "lstm_cell", "gru_cell")},
 }

@@ -151,6 +151,8 @@ class Operator(abc.ABC, Generic[R]):
         takes_tensors: Whether `compute` also takes tensors, on any device, and then returns tensors.
         draws: Whether it draws random numbers. Its inputs then include `generator`, a seed and an offset.
         replays_unconfirmed: Whether `replay` checks a call for which the recorder found no recipe on the device.
+        is_chosen_by_a_library: Whether `choose` can only predict a closed library's choice. A capture then keeps the
+            recipe that it found, even if it was the predicted one, since a later release may predict another.
         takes_padding: Whether its outputs mean the same when masked or unused values lengthen an axis.
         axis: The axis that it works along, if there is one.
         repeats: Whether the GPU gives the same bits each time, whatever the values.
@@ -172,6 +174,7 @@ class Operator(abc.ABC, Generic[R]):
     takes_tensors: ClassVar[bool] = False
     draws: ClassVar[bool] = False
     replays_unconfirmed: ClassVar[bool] = False
+    is_chosen_by_a_library: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = False
     axis: int | None = None
     repeats: bool = True

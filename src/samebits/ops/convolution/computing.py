@@ -81,7 +81,7 @@ def windows_of(x: Array, sizes: Geometry, rows: slice) -> Array:
     padded = np.zeros((len(x), end - first, sizes.size[1] + 2 * left, sizes.channels), x.dtype)
     inside, skipped = x[:, :, max(first, 0) : max(end, 0)].transpose(0, 2, 3, 1), max(-first, 0)
     words_of(padded)[:, skipped : skipped + inside.shape[1], left : left + sizes.size[1]] = words_of(inside)
-    windows = sliding_window_view(padded.reshape(*padded.shape[:3], sizes.groups, -1), sizes.reach, (1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded.reshape(*padded.shape[:3], sizes.groups, -1), sizes.reach, (1, 2))
     return np.moveaxis(windows[:, :: stride[0], :: stride[1], ..., :: sizes.dilation[0], :: sizes.dilation[1]], 4, -1)
 
 

@@ -38,6 +38,7 @@ class Convolution(Operator[ConvolutionRecipe]):
     recipe_type = ConvolutionRecipe
     reads_settings = True
     is_stored = False
+    is_chosen_by_a_library = True
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
@@ -87,12 +88,6 @@ class Convolution(Operator[ConvolutionRecipe]):
 
     def is_guess(self, recipe: ConvolutionRecipe) -> bool:
         return recipe.evidence != "recorded"
-
-    def recipe_on(self, target: Target) -> ConvolutionRecipe:
-        """A capture tries each convolution, so one that it found to follow the chosen recipe is certain too."""
-        recipe = super().recipe_on(target)
-        is_captured = target.capture and target.capture.finding(self.form(target), 0)
-        return replace(recipe, evidence="recorded") if is_captured else recipe
 
     def form(self, target: Target) -> str:
         settings = (

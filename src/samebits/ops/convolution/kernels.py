@@ -81,7 +81,7 @@ class Kernel(NamedTuple):
         if self.slices > 1 and self.slicing == "runs":
             options["splits"] = [Split(channels * math.ceil(steps / self.slices))]
         elif self.slices > 1 and sizes.depth > channels:
-            options["splits"] = [Split(channels * sizes.taps, self.slices, order=self.slicing)]  # type: ignore[arg-type]
+            options["splits"] = [Split(channels * sizes.taps, self.slices, order=self.slicing)]
         elif sizes.taps == 1 or channels >= padded == sizes.depth:
             channels = 0
         return ConvolutionRecipe(channels=min(channels, padded), plan=Plan(**options), woven=self.woven)
@@ -90,7 +90,7 @@ class Kernel(NamedTuple):
 _USUAL = [
     Kernel("fma", 1),
     Kernel("fma", 0),
-    *(Kernel(mode, channels) for mode in ("nearest_even", "nearest_away") for channels in (64, 32, 16, 8, 4, 0)),  # type: ignore[arg-type]
+    *(Kernel(mode, channels) for mode in ("nearest_even", "nearest_away") for channels in (64, 32, 16, 8, 4, 0)),
 ]
 
 

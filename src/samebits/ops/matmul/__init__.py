@@ -79,6 +79,7 @@ class Matmul(Operator[Plan]):
     names = tuple(calls.OPERANDS)
     recipe_type = Plan
     reads_settings = True
+    is_chosen_by_a_library = True
     kind = "product"
     recipe_noun = "plan"
     takes_tensors = True

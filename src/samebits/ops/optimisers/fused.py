@@ -1,5 +1,11 @@
-"""Optimisers whose whole step is one kernel, and the kernel that undoes a loss's scale. All compute in float32."""
+"""Optimisers whose whole step is one kernel, and the kernel that undoes a loss's scale. All compute in float32.
 
+Each thread takes four values, which we call its places. The compiler has not fused the same products for all of them.
+"""
+
+import abc
+import operator
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +20,14 @@ from samebits.ops.optimisers.lists import length_of, suits_one_kernel
 from samebits.scalar.formulas import Real, evaluate, fma, sqrt, where
 from samebits.scalar.functions import power
 
+_THREADS, _PLACES = 512, 4
+
 
 class _Step(FixedOperator):
     """A subclass's constructor calls `changes`, and it defines `step`."""
 
     suits_trials = False  # a second moment must not be negative
+    has_rare_options = False
 
     def changes(self, *states: str) -> None:
         """Note the lists that a step changes, which are the parameters, these states, and scaled gradients."""
@@ -38,9 +47,28 @@ class _Step(FixedOperator):
         self.updates = {f"new_{name}": name for name in changed}
         self.results = {result: call.tensors[name] for result, name in self.updates.items()}
 
+    @abc.abstractmethod
     def step(self, tensors: list[Array], inputs: Arrays, index: int) -> tuple[Array, ...]:
         """Return the new values of the n-th tensor of each list."""
-        raise NotImplementedError
+
+    def choose(self, target: Target) -> Recipe:
+        """Only in float32 was each combination of options tried."""
+        recipe = super().choose(target)
+        return Recipe() if self.has_rare_options and self.format != FP32 else recipe
+
+    def is_vectorised(self, index: int) -> bool:
+        layouts = [self.call.tensors[f"{each}.{index}"] for each in self.lists]
+        return all(x.extent % _PLACES == 0 and x.offset % (_PLACES * self.format.itemsize) == 0 for x in layouts)
+
+    def by_place(self, step: Callable[[bool], tuple[Array, ...]], unfused: Set[int], index: int) -> tuple[Array, ...]:
+        """Return `step(False)` for the n-th tensors, but with the values of `step(True)` at these places."""
+        found, layout = step(False), self.call.tensors[f"self.{index}"]
+        if unfused:
+            offsets = sum(map(operator.mul, np.indices(layout.shape, sparse=True), layout.strides))
+            places = (offsets if self.is_vectorised(index) else offsets // _THREADS) % _PLACES
+            for x, other in zip(found, step(True), strict=True):
+                np.copyto(x, other, where=np.isin(places, list(unfused)))
+        return found
 
     def number(self, name: str, inputs: Arrays, default: float | None = None) -> float:
         return float(inputs[name].item()) if name in inputs else self.call.number(name, default)
@@ -65,14 +93,14 @@ class _Adam(NamedTuple):
     is_decoupled: bool
 
 
-def _adam(*operands: Real, form: _Adam) -> tuple[Real, ...]:
+def _adam(*operands: Real, form: _Adam, is_unfused: bool) -> tuple[Real, ...]:
     rate, beta1, beta2, decay, eps, scale, correction1, correction2, parameter, given, mean, square, *largest = operands
     unscaled = given / scale
     gradient = -unscaled if form.maximises else unscaled
     if form.decays and form.is_decoupled:
         parameter = fma(-(rate * decay), parameter, parameter)
     elif form.decays:
-        gradient = parameter * decay + gradient
+        gradient = parameter * decay + gradient if is_unfused else fma(parameter, decay, gradient)
     mean = fma(beta1, mean, fma(-beta1, gradient, gradient))
     square = fma(beta2, square, fma(-beta2, gradient * gradient, gradient * gradient))
     largest = [where(each < square, square, each) for each in largest]
@@ -92,6 +120,7 @@ class FusedAdam(_Step):
         decays, is_decoupled = call.number("weight_decay") != 0, self.name.endswith("w")
         self._form = _Adam(call.flag("amsgrad"), call.flag("maximize"), decays, is_decoupled)
         self.changes("exp_avgs", "exp_avg_sqs", *(["max_exp_avg_sqs"] if self._form.has_largest else []))
+        self.has_rare_options = decays and not is_decoupled
         for index in range(self.count):
             call.tensor(f"state_steps.{index}")
 
@@ -99,7 +128,12 @@ class FusedAdam(_Step):
         numbers = [self.number(name, inputs) for name in ("lr", "beta1", "beta2", "weight_decay", "eps")]
         corrections = evaluate(_corrections, inputs[f"state_steps.{index}"], *numbers[1:3], into=(FP32, FP32))
         numbers += [self.number("grad_scale", inputs, 1), *(x.item() for x in corrections)]
-        return evaluate(_adam, *numbers, *tensors, into=(self.format,) * len(tensors), form=self._form)
+        form, into, unfused = self._form, (self.format,) * len(tensors), set[int]()
+        if form.decays and not (form.is_decoupled or form.has_largest or self.is_scaled):
+            unfused = set(range(_PLACES)) if form.maximises else {0}
+        return self.by_place(
+            lambda x: evaluate(_adam, *numbers, *tensors, into=into, form=form, is_unfused=x), unfused, index
+        )
 
 
 class _Sgd(NamedTuple):
@@ -109,18 +143,21 @@ class _Sgd(NamedTuple):
     decays: bool
     is_first: bool
     is_nesterov: bool
+    fuses_momentum: bool = False
 
 
-def _sgd(*operands: Real, form: _Sgd) -> tuple[Real, ...]:
+def _sgd(*operands: Real, form: _Sgd, is_unfused: bool) -> tuple[Real, ...]:
     rate, decay, momentum, dampening, scale, parameter, given, *velocity = operands
     unscaled = given / scale
     gradient = -unscaled if form.maximises else unscaled
     if form.decays:
         gradient = fma(decay, parameter, gradient)
     if velocity:
-        velocity = [gradient if form.is_first else fma(1 - dampening, gradient, momentum * velocity[0])]
+        terms = (momentum, velocity[0]), (1 - dampening, gradient)
+        fused, other = terms if form.fuses_momentum else terms[::-1]
+        velocity = [gradient if form.is_first else fma(*fused, other[0] * other[1])]
         gradient = fma(momentum, velocity[0], gradient) if form.is_nesterov else velocity[0]
-    return fma(-rate, gradient, parameter), unscaled, *velocity
+    return parameter - rate * gradient if is_unfused else fma(-rate, gradient, parameter), unscaled, *velocity
 
 
 class FusedSgd(_Step):
@@ -131,11 +168,19 @@ class FusedSgd(_Step):
         decays = call.number("weight_decay") != 0
         self._form = _Sgd(call.flag("maximize"), decays, call.flag("is_first_step"), call.flag("nesterov"))
         self.changes(*(["momentum_buffer_list"] if call.has("momentum_buffer_list.0") else []))
+        self.has_rare_options = self.is_scaled or self._form.maximises
 
     def step(self, tensors: list[Array], inputs: Arrays, index: int) -> tuple[Array, ...]:
         numbers = [self.number(name, inputs) for name in ("lr", "weight_decay", "momentum", "dampening")]
         numbers.append(self.number("grad_scale", inputs, 1))
-        return evaluate(_sgd, *numbers, *tensors, into=(self.format,) * len(tensors), form=self._form)
+        form, into, unfused = self._form, (self.format,) * len(tensors), set[int]()
+        if self.is_vectorised(index) and self.is_scaled:
+            unfused = {0, 1, 2}
+        elif self.is_vectorised(index):
+            form = form._replace(fuses_momentum=form.maximises and not form.decays)
+        return self.by_place(
+            lambda x: evaluate(_sgd, *numbers, *tensors, into=into, form=form, is_unfused=x), unfused, index
+        )
 
 
 def _unscaled(x: Real, inverse: Real) -> Real:

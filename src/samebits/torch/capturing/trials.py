@@ -68,8 +68,8 @@ def _is_in_layers(product: Matmul, target: Target) -> bool:
 
 
 def _spread(group: Sequence[Operator[Any]]) -> Sequence[Operator[Any]]:
-    """Return a few calls from all over the group, or only one if they are the same product."""
-    if isinstance(group[0], Matmul):
+    """Return a few calls from all over the group, or only one if the form names all their sizes."""
+    if group[0].is_chosen_by_a_library:
         return group[:1]
     return group[:: -(-len(group) // _TRIED_OF_A_FORM)]
 
@@ -86,5 +86,5 @@ def _findings(tried: Sequence[LiveCall], target: Target) -> Iterator[Finding]:
             except BadValue:  # the trial's inputs do not suit the operator, so it shows nothing
                 continue
             else:
-                is_own = isinstance(operator, Matmul) or recipe != operator.choose(target)
+                is_own = operator.is_chosen_by_a_library or recipe != operator.choose(target)
                 yield Finding(form, operator.trial_length, to_data(recipe) if is_own else None)

@@ -1,0 +1,102 @@
+"""Backward passes, optimisers and whole training steps under `reproduce`, against what an H100 gave."""
+
+import json
+import os
+import secrets
+from collections import Counter
+
+import pytest
+
+import samebits as sb
+
+torch = pytest.importorskip("torch")
+
+from tests.hardware import fused_optimisers, training  # noqa: E402
+from tests.hardware.operators import digest  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom is <= 0")
+RECORDED = json.loads(training.RECORDED.read_text())
+CALLS = training.RECORDED_CALLS if os.environ.get("SAMEBITS_WHOLE") else 50
+PARTLY_MODELLED = ("channel_norm", "batch_norm", "resampling")
+
+
+def outcome(family, seed, expected, is_deterministic=False):
+    """Say whether the results are right, refused, wrong where the report gave a reason to doubt them, or just wrong."""
+    call, text = training.random_call(family, seed)
+    try:
+        with sb.torch.reproduce("h100", strict=True) as run, training.deterministic(is_deterministic):
+            results = call()
+    except sb.SamebitsError:
+        return "refused", text
+    if digest(results) == expected:
+        return "right", text
+    return "doubted" if any("atomics" in reason for reason in run.uncertain) else "wrong", text
+
+
+def verdicts(family, hashes, is_deterministic=False):
+    outcomes = [outcome(family, seed, each, is_deterministic) for seed, each in hashes if each]
+    assert [text for verdict, text in outcomes if verdict == "wrong"] == []
+    return Counter(verdict for verdict, _ in outcomes)
+
+
+@pytest.mark.parametrize("family", training.FAMILIES)
+def test_random_calls_have_their_recorded_hashes(family):
+    found = verdicts(family, enumerate(RECORDED["hashes"][family][:CALLS]))
+    assert not found["refused"] or family in PARTLY_MODELLED
+    assert not found["doubted"] or family in (*training.WITH_ATOMICS, "cudnn")
+
+
+@pytest.mark.parametrize("family", training.WITH_ATOMICS)
+def test_deterministic_algorithms_leave_no_doubt(family):
+    assert verdicts(family, enumerate(RECORDED["deterministic"][family][:CALLS]), True) == {"right": CALLS}
+
+
+def test_the_fused_optimisers_with_every_option():
+    with sb.torch.reproduce("h100", strict=True):
+        assert fused_optimisers.hashes() == json.loads(fused_optimisers.RECORDED.read_text())["hashes"]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt2 in fp16", "llama with checkpoints"])
+def test_ten_steps_end_with_the_gpus_weights(name):
+    pytest.importorskip("transformers")
+    from tests.hardware import steps
+
+    model = steps.build(name)
+    with sb.torch.reproduce("h100", strict=True) as run:
+        assert steps.train(name, model) == json.loads(steps.RECORDED.read_text())["hashes"][name]
+    assert not run.uncertain
+
+
+def test_a_recorded_step_replays(tmp_path):
+    pytest.importorskip("transformers")
+    from tests.hardware import steps
+
+    model = steps.build("gpt2")
+    with sb.torch.reproduce("h100"), sb.record(tmp_path / "step.safetensors"):
+        steps.train("gpt2", model, 1)
+    assert str(sb.replay(tmp_path / "step.safetensors")).startswith("same: every bit")
+
+
+def test_a_race_is_named_with_its_remedy():
+    weight = torch.ones(2, 4, requires_grad=True)
+    with sb.torch.reproduce("h100") as run:
+        torch.nn.functional.embedding(torch.zeros(4000, dtype=torch.long), weight).sum().backward()
+    assert "embedding_dense_backward adds" in str(run)
+    assert "torch.use_deterministic_algorithms(True)" in str(run)
+
+
+def test_optimisers_take_the_foreach_kernels_only_inside_the_context():
+    from torch.optim.optimizer import _default_to_fused_or_foreach as chosen
+
+    parameters = [torch.ones(3)]
+    with sb.torch.reproduce("h100"):
+        assert chosen(parameters, False) == (False, True)
+    assert chosen(parameters, False) == (False, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("family", training.FAMILIES)
+def test_fresh_calls_on_the_live_gpu(family):
+    seeds = [secrets.randbits(32) for _ in range(60)]
+    print(verdicts(family, [(seed, training.real_digest(family, seed)) for seed in seeds]))
