@@ -17,7 +17,7 @@ from tests.hardware.operators import digest  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom is <= 0")
 RECORDED = json.loads(training.RECORDED.read_text())
 CALLS = training.RECORDED_CALLS if os.environ.get("SAMEBITS_WHOLE") else 50
-PARTLY_MODELLED = ("channel_norm", "batch_norm", "resampling")
+PARTLY_MODELLED = ("batch_norm", "resampling")
 
 
 def outcome(family, seed, expected, is_deterministic=False):
@@ -83,6 +83,15 @@ def test_a_race_is_named_with_its_remedy():
         torch.nn.functional.embedding(torch.zeros(4000, dtype=torch.long), weight).sum().backward()
     assert "embedding_dense_backward adds" in str(run)
     assert "torch.use_deterministic_algorithms(True)" in str(run)
+
+
+def test_deterministic_bilinear_interpolation_is_built_as_pytorch_builds_it_for_a_gpu():
+    x = torch.linspace(-3, 3, 70).view(1, 2, 5, 7).requires_grad_()
+    with sb.torch.reproduce("h100", strict=True) as run, training.deterministic():
+        y = torch.nn.functional.interpolate(x, (8, 9), mode="bilinear")
+        y.sum().backward()
+    assert ("upsample_bilinear2d" in run.operators, run.is_certain) == (False, True)
+    torch.testing.assert_close(y, torch.nn.functional.interpolate(x, (8, 9), mode="bilinear"))
 
 
 def test_optimisers_take_the_foreach_kernels_only_inside_the_context():

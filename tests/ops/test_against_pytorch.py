@@ -83,6 +83,8 @@ LISTS += [f"torch._foreach_{name}(xs, ys, ps)" for name in ("addcmul", "addcdiv"
 # These have tests of their own, or no counterpart on a CPU, or are reached only through another name.
 ELSEWHERE = r"_scaled_|_grouped_mm|log_sigmoid_backward|_logcumsumexp"
 ELSEWHERE += r"|multinomial|rand|bernoulli|uniform|(log_)?normal|exponential|native_dropout|_fused_(adam|sgd)|_amp_"
+ELSEWHERE += r"|(upsample_(linear|bi)|_?adaptive_).*_backward"  # always refused, with a reason
+WITHOUT_OUTS = r"(mse|l1|huber)_loss|binary_cross_entropy"  # an out is refused for these
 
 SHAPE = (2, 6, 5, 8)
 LAYOUTS = {
@@ -194,7 +196,7 @@ def test_in_place_and_out_variants_give_the_same_bits(layout):
         tried = set()
         with sb.torch.reproduce("h100", strict=True) as run:
             expected = tree_leaves(func(*args, **kwargs))
-            if with_outs := variant(func, name, has_outs=True):
+            if not re.search(WITHOUT_OUTS, name) and (with_outs := variant(func, name, has_outs=True)):
                 outs = {each.name: None for each in with_outs._schema.arguments if each.is_out}
                 outs = {key: x.new_empty(0) for key, x in zip(outs, expected, strict=True)}
                 with_outs(*args, **kwargs, **outs)

@@ -66,9 +66,10 @@ NAMED = {
     "double_into(n, x)": "double_into",
     "Gamma.apply(x)": "lgamma",
     # Backward passes.
-    "F.batch_norm(leaf.view(1, 8, 4), *x).sum().backward()": "native_batch_norm_backward",
-    "F.group_norm(leaf.view(1, 8, 4), 2).sum().backward()": "native_group_norm_backward",
-    "F.interpolate(leaf[None, None], 9).sum().backward()": "upsample_nearest2d_backward",
+    "F.batch_norm(leaf, None, None, training=True).sum().backward()": "backward, since it takes its statistics",
+    "F.interpolate(leaf[None, None], 9, mode='bilinear').sum().backward()": "atomics.*use_deterministic_algorithms",
+    "F.adaptive_avg_pool2d(leaf[None], 3).sum().backward()": "atomics, and no setting",
+    "F.conv2d(image, leaf.view(1, 4, 2, 4)).sum().backward()": "convolution_backward",
     # Other types and forms.
     "x.double().exp()": "exp, since its result is float64",
     "x.double().cumsum(0)": "cumsum, since its result is float64",

@@ -10,7 +10,7 @@ from samebits.ops.base.pieces import Arrays
 from samebits.ops.pooling import image_layout
 from samebits.scalar.formulas import Real, evaluate, fma
 
-_NEAREST = ("upsample_nearest1d", "upsample_nearest2d", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d")
+NEAREST = ("upsample_nearest1d", "upsample_nearest2d", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d")
 _CUBIC = -0.75
 
 
@@ -32,12 +32,12 @@ def _cubic(fraction: Real, a: Real, b: Real, c: Real, d: Real) -> Real:
 class Interpolation(FixedOperator):
     """It resizes the width first and then the height, and keeps float32 between them."""
 
-    names = (*_NEAREST, "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
+    names = (*NEAREST, "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
         x, self.size = call.tensor("self"), tuple(call.integers("output_size"))
-        if "int" in x.dtype and not (self.name in _NEAREST and x.dtype == "uint8"):
+        if "int" in x.dtype and not (self.name in NEAREST and x.dtype == "uint8"):
             raise Unsupported(f"CUDA has no kernel for {x.dtype}")
         self.format = None if x.dtype == "uint8" else float_format(x.dtype)
         self.scale_names = ["scales"] if self.name.endswith("1d") else ["scales_h", "scales_w"]
@@ -47,15 +47,15 @@ class Interpolation(FixedOperator):
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         x = inputs["self"]
-        if x.shape[2:] == self.size and not (self.name in _NEAREST and x.ndim == 3):
+        if x.shape[2:] == self.size and not (self.name in NEAREST and x.ndim == 3):
             return {"out": x}
         for axis in reversed(range(2, x.ndim)):
             length = x.shape[axis]
-            if self.name in _NEAREST and x.ndim == 4 and length == self.size[axis - 2]:
+            if self.name in NEAREST and x.ndim == 4 and length == self.size[axis - 2]:
                 continue
             positions = self._positions(length, self.size[axis - 2], self.call.number(self.scale_names[axis - 2], 0))
             whole = np.floor(positions)
-            if self.name in _NEAREST:
+            if self.name in NEAREST:
                 x = x.take(whole.astype(int), axis, mode="clip")
                 continue
             formula, offsets = (_cubic, range(-1, 3)) if "cubic" in self.name else (_linear, range(2))
@@ -70,7 +70,7 @@ class Interpolation(FixedOperator):
         if self.call.flag("align_corners"):
             return index * (np.float32(length - 1) / np.float32(max(count - 1, 1)))
         step = np.float32(1 / scale) if scale > 0 else np.float32(length) / np.float32(count)
-        if self.name in _NEAREST:
+        if self.name in NEAREST:
             return (index + 0.5 if "exact" in self.name else index) * step
         positions: Array = evaluate(fma, float(step), index + 0.5, -0.5)
         return positions if "cubic" in self.name else np.maximum(positions, 0)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decompositions
 
 from samebits.torch import attention
 from samebits.torch.fused import Fused, needs_gradient
@@ -119,6 +120,13 @@ def _dropout(mode: Mode, x: Any, chance: float, train: bool) -> Any:
     return _aten.native_dropout(x, chance, train)[0]
 
 
+def _bilinear(mode: Mode, x: Any, size: Any, align_corners: bool, scales: Any) -> Any:
+    """With deterministic algorithms, `F.interpolate` builds it of indexing and arithmetic, but only for a GPU."""
+    if not (mode.takes("upsample_bilinear2d") and torch.are_deterministic_algorithms_enabled()):
+        return NotImplemented
+    return decompositions._upsample_linear_vec(x, size, align_corners, scales)
+
+
 def _recurrent(name: str, mode: Mode, *args: Any, **kwargs: Any) -> Any:
     """A CPU builds these of products and activations, which would pass for reproduced."""
     if mode.takes_all:
@@ -135,6 +143,7 @@ ROUTES: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,
     "dropout": _dropout,
+    "upsample_bilinear2d.vec": _bilinear,
     "prod": _product,
     "prod.dim_int": _product,
     **{name: functools.partial(_recurrent, name.partition(".")[0]) for name in (*_RECURRENT, "lstm_cell", "gru_cell")},

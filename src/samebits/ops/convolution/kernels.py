@@ -80,7 +80,7 @@ class Kernel(NamedTuple):
             padded = sizes.depth + -sizes.depth % terms_at_once(format)
         if self.slices > 1 and self.slicing == "runs":
             options["splits"] = [Split(channels * math.ceil(steps / self.slices))]
-        elif self.slices > 1 and sizes.depth > channels:
+        elif self.slices > 1 and self.slicing != "runs" and sizes.depth > channels:
             options["splits"] = [Split(channels * sizes.taps, self.slices, order=self.slicing)]
         elif sizes.taps == 1 or channels >= padded == sizes.depth:
             channels = 0
