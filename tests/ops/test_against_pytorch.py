@@ -70,11 +70,17 @@ IMAGES = calls(
     x[0, 0] @ w; w[:5].addmv(x[0, 0], w); w @ w; w.vdot(w); torch.arange(0.5, 9, 0.75, dtype=x.dtype);
     torch.arange(3, -2, -1, dtype=x.dtype); torch.arange(0.0); torch.linspace(-1, 2, 7, dtype=x.dtype);
     torch.linspace(1, 2, 1); x.xlogy(p); F.mse_loss(x, y); F.smooth_l1_loss(x, y, reduction='none');
-    F.huber_loss(x, y, delta=0.5); F.binary_cross_entropy(x.sigmoid(), y.sigmoid())
+    torch.ops.aten._unsafe_index_put(x, [None, i], w, True); F.huber_loss(x, y, delta=0.5);
+    F.binary_cross_entropy(x.sigmoid(), y.sigmoid())
     """
 )
 # Only the gradients of these are compared. A convolution's results in float32 are as coarse as tf32.
-GRADIENTS = calls("F.embedding(i, x[0, 0]); F.max_pool2d(x, 3, 2, 1); F.conv2d(x, y[:, :, :2, :3].round(), padding=1)")
+GRADIENTS = calls(
+    """
+    F.embedding(i, x[0, 0]); F.max_pool2d(x, 3, 2, 1); F.conv2d(x, y[:, :, :2, :3].round(), padding=1); x[:, i % 4];
+    x[0, :5, :, 0][:, [1, 1, 0, 4, 2]]; x[:, i, :, i]; x[:, :, i, i]; x[:, n[0, :, :, 0] > 0]; x[..., [1, 1, 3]]
+    """
+)
 # xs, ys and ps are lists of tensors like x, y and p.
 LISTS = [f"torch._foreach_{name}(ps)" for name in ("sqrt", "rsqrt", "neg", "abs", "reciprocal", "sign", "norm")]
 LISTS += [f"torch._foreach_{name}(xs, ps)" for name in ("add", "sub", "mul", "div", "maximum", "minimum")]

@@ -7,7 +7,7 @@ import numpy as np
 
 from samebits.formats.arrays import Array
 from samebits.formats.format import Format
-from samebits.formats.tensors import TensorLayout
+from samebits.formats.tensors import Shape, TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.numbers import float_format
 from samebits.ops.base.operator import FixedOperator, Recipe, Target
@@ -92,7 +92,7 @@ class IndexPut(FixedOperator):
     single values its lanes share that sum.
     """
 
-    names = ("index_put", "_index_put_impl")
+    names = ("index_put", "_index_put_impl", "_unsafe_index_put")
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
@@ -101,20 +101,36 @@ class IndexPut(FixedOperator):
             raise SameEverywhere("it only moves values")
         self.format = float_format(x.dtype)
         if "indices" in call.scalars or call.tensor("values").dtype != x.dtype:
-            raise Unsupported("it accumulates along an axis that it does not index")
+            raise Unsupported("it has no indices, or values of another type")
+        given = {name.removeprefix("indices.") for name in call.tensors if name.startswith("indices.")}
+        self.indexed = [place for place in range(len(x.shape)) if str(place) in given]
+        if not self.indexed or len(self.indexed) != len(given):
+            raise Malformed(f"expected indices for some of the axes of {x.shape}")
         self.results = {"out": layout_like(x, x.dtype)}
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         out = inputs["self"].copy()
-        indices = tuple(x for name, x in inputs.items() if name.startswith("indices"))
+        indices = tuple(inputs.get(f"indices.{place}", slice(None)) for place in range(self.indexed[-1] + 1))
         try:
             places = np.arange(out.size).reshape(out.shape)[indices]
             values = np.broadcast_to(inputs["values"], np.shape(places))
         except (IndexError, ValueError) as error:
             raise Unsupported(f"its indices do not fit: {error}") from None
-        size = math.prod(out.shape[sum(x.ndim if x.dtype == bool else 1 for x in indices) :])
-        _accumulate(out.reshape(-1), np.ravel(places), values.ravel(), size, self.format)
+        _accumulate(out.reshape(-1), np.ravel(places), values.ravel(), _slice_size(out.shape, indices), self.format)
         return {"out": out}
+
+
+def _slice_size(shape: Shape, indices: tuple[Array | slice, ...]) -> int:
+    """Return the number of values after the indexed axes, which PyTorch moves to the front unless they are adjacent."""
+    axes: list[int] = []
+    end = 0
+    for index in indices:
+        start, end = end, end + (index.ndim if isinstance(index, np.ndarray) and index.dtype == bool else 1)
+        if isinstance(index, np.ndarray):
+            axes += range(start, end)
+    if not axes or axes == list(range(axes[0], end)):
+        return math.prod(shape[end:])
+    return math.prod(length for axis, length in enumerate(shape) if axis not in axes)
 
 
 def _accumulate(flat: Array, places: Array, values: Array, size: int, format: Format) -> None:
