@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from samebits.base import packaged
 from samebits.ops.base.captured import AttentionBackends
 from samebits.torch.fused import Fused, needs_gradient
-from samebits.torch.mode import Mode
+from samebits.torch.mode import Mode, open_mode
 from samebits.torch.unfused import unfused_attention, would_be_fused
 from samebits.units import catalog
 
@@ -94,7 +94,11 @@ def _by_fused_kernel(mode: Mode, call: _Call, kernel: _Kernel) -> Any:
         return *found[:3], None
 
     def unfused(*tensors: Any) -> Any:
-        return unfused_attention(**given(tensors)._asdict())
+        if open_mode():
+            return unfused_attention(**given(tensors)._asdict())
+        # The context has closed, and a CPU has no product of 16-bit operands with a float32 result.
+        widened = [x.float() if x is not None and x.is_floating_point() else x for x in tensors]
+        return unfused_attention(**given(widened)._asdict()).to(call.query.dtype)
 
     if call.dropout_p:
         mode.skip("attention", "it has dropout")

@@ -64,6 +64,8 @@ class Computer:
         operator, device = known.operator, arguments.device
         if self._target.threads != torch.get_num_threads():
             self._target = dataclasses.replace(self._target, threads=torch.get_num_threads())
+        if operator.updates:
+            _check_distinct([arguments.tensors[name] for name in operator.updates.values()])
         inputs = operator.inputs_of(arguments.tensors)
         if operator.takes_tensors and device.type != "cpu":
             outputs = operator.compute(inputs, known.recipe, self._target)
@@ -128,11 +130,19 @@ def _copy(source: Array, target: Array) -> None:
         list(pool.map(lambda part: np.copyto(flat_target[part], flat_source[part]), parts))
 
 
+def _check_distinct(changed: Sequence[Any]) -> None:
+    addresses = [x.data_ptr() for x in changed if x.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise Unsupported("it changes one tensor twice, and on a GPU the two changes race")
+
+
 def _returned(operator: Operator[Any], outputs: Arrays, arguments: Arguments) -> Any:
     """Return the outputs as PyTorch's operator would: as a tensor, a tuple or a list, or only by changing tensors."""
     if operator.updates:
         for name, changed in operator.updates.items():
             arguments.tensors[changed].copy_(outputs[name])
+            if operator.name.startswith("_foreach"):  # their kernels do this, where autograd does it for others
+                torch.autograd.graph.increment_version(arguments.tensors[changed])
         return None
     results = _delivered(operator.results_of(outputs), arguments, operator.call.is_in_place)
     if isinstance(arguments.overload._schema.returns[0].type, torch.ListType):

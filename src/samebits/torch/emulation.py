@@ -129,7 +129,7 @@ def reproducing(mode: Mode) -> Iterator[None]:
         routed(),
         optimisers.as_on_a_gpu(),
         process.cuda_autocast_on_cpu(register_autocast),
-        mode.generators.following_seeds(),
+        mode.generators.following_seeds(follows_states=not mode.has_host_tensors),
         mode,
     ):
         yield

@@ -10,6 +10,7 @@ from typing import Any, Self
 from unittest import mock
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samebits.ops.base.call import Unsupported
 from samebits.ops.random.base import WORDS, Stream
@@ -20,11 +21,16 @@ _UNSEEDED = (
     "random numbers were drawn as from a new generator, though an earlier context drew with the same seed; "
     "call torch.manual_seed inside the context"
 )
+_UNKNOWN_STATE = (
+    "random numbers were drawn after torch.set_rng_state, and only the very tensor that torch.get_rng_state gave "
+    "inside a context restores the GPU's generator"
+)
 _lock = threading.Lock()
 _following: list["Generators"] = []
 _used_seeds: set[int] = set()
 # An operator is handed another Python object for the same generator.
 _by_address = weakref.WeakValueDictionary[int, "CudaGenerator"]()
+_streams_by_state: Any = WeakIdKeyDictionary()
 
 
 class CudaGenerator(torch._C.Generator):
@@ -84,6 +90,8 @@ class Generators:
     def __init__(self, doubt: Callable[[str], None]) -> None:
         self.default = CudaGenerator().manual_seed(torch.initial_seed())
         self.is_seeded = False
+        self.is_lost = False
+        self.thread: int | None = None  # the one whose `torch.get_rng_state` and `set_rng_state` reach the default
         self._doubt = doubt
 
     def find(self, given: Any) -> CudaGenerator | None:
@@ -102,13 +110,19 @@ class Generators:
             if given is None:
                 if not self.is_seeded and stream.seed in _used_seeds:  # nothing tells whether it was set again
                     self._doubt(_UNSEEDED)
+                if self.is_lost:
+                    self._doubt(_UNKNOWN_STATE)
                 self.is_seeded = True
                 _used_seeds.add(stream.seed)
         return stream
 
     @contextlib.contextmanager
-    def following_seeds(self) -> Iterator[None]:
-        """Let `torch.manual_seed` and `torch.cuda.manual_seed` reach the default generator."""
+    def following_seeds(self, follows_states: bool) -> Iterator[None]:
+        """Let `torch.manual_seed` and `torch.cuda.manual_seed` reach the default generator.
+
+        Where CPU tensors stand for the GPU's, checkpointing saves only the CPU's state, which must then carry ours.
+        """
+        self.thread = threading.get_ident() if follows_states else None
         _following.append(self)
         try:
             yield
@@ -123,10 +137,34 @@ def seeds_watched() -> Iterator[None]:
             original(seed)
             for each in list(_following):
                 each.default.manual_seed(int(seed))
-                each.is_seeded = True
+                each.is_seeded, each.is_lost = True, False
 
         return manual_seed
 
     names = ("manual_seed", "manual_seed_all")
     with mock.patch.multiple(torch.cuda, **{name: watched(getattr(torch.cuda, name)) for name in names}):  # type: ignore[call-overload]
+        yield
+
+
+@contextlib.contextmanager
+def states_watched() -> Iterator[None]:
+    get, put = torch.get_rng_state, torch.set_rng_state
+
+    def of_this_thread() -> list[Generators]:
+        return [each for each in list(_following) if each.thread == threading.get_ident()][-1:]
+
+    def get_rng_state() -> torch.Tensor:
+        state = get()
+        for each in of_this_thread():
+            _streams_by_state[state] = None if each.is_lost else each.default.stream
+        return state
+
+    def set_rng_state(new_state: torch.Tensor) -> None:
+        put(new_state)
+        for each in of_this_thread():
+            stream = _streams_by_state.get(new_state)
+            each.default.stream, each.is_lost = stream or each.default.stream, stream is None
+
+    watched: dict[str, Any] = {"get_rng_state": get_rng_state, "set_rng_state": set_rng_state}
+    with mock.patch.multiple(torch, **watched), mock.patch.multiple(torch.random, **watched):
         yield

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from samebits import ops
@@ -78,6 +79,7 @@ class Mode(TorchDispatchMode):
         self._process = os.getpid()
 
     autocast_device = "cpu"
+    has_host_tensors = False  # every CPU tensor stands for one of the GPU's
     """The device whose autocast state says whether CUDA's rules apply."""
 
     @classmethod
@@ -130,7 +132,7 @@ class Mode(TorchDispatchMode):
             self.recent.append(None)
             return func(*args, **kwargs)
         elif is_aten and self.takes_all and (_is_built_of_others(name, args) or draws.calls_a_fill(func)):
-            with self, recorder_sees():
+            with self, recorder_sees(), forward_ad._set_fwd_grad_enabled(False):  # the whole has its own tangent
                 return func.redispatch(torch._C.DispatchKeySet(_KEYS.CPU), *args, **kwargs)
         elif is_aten and self.takes_all and draws.is_normal_of_tensors(func):
             with self, recorder_sees():

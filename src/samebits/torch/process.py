@@ -37,6 +37,7 @@ def _patch(undo: contextlib.ExitStack) -> None:
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     _follow_autocast(undo)
     undo.enter_context(generators.seeds_watched())
+    undo.enter_context(generators.states_watched())
 
 
 _patches = Patches(_patch)

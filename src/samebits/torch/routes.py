@@ -12,7 +12,7 @@ import torch
 from torch._decomp import decompositions
 
 from samebits.torch import attention
-from samebits.torch.fused import Fused, needs_gradient
+from samebits.torch.fused import Fused, is_transformed, needs_gradient
 from samebits.torch.mode import Mode
 
 _aten: Any = torch.ops.aten
@@ -49,7 +49,7 @@ def _layer_norm(
     def widened(*tensors: Any) -> Any:
         return whole(*(y if y is None else y.float() for y in tensors))[0].to(x.dtype)
 
-    return Fused("layer_norm", whole, backward, widened)(mode, x, weight, bias)
+    return Fused("layer_norm", whole, backward, widened, reads_result=False)(mode, x, weight, bias)
 
 
 def _rms_norm(mode: Mode, x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
@@ -70,7 +70,7 @@ def _rms_norm(mode: Mode, x: Any, shape: list[int], weight: Any = None, eps: flo
     def unfused(x: Any, weight: Any) -> Any:
         return _aten._fused_rms_norm(x, shape, weight, eps)[0]
 
-    return Fused("rms_norm", whole, backward, unfused)(mode, x, weight)
+    return Fused("rms_norm", whole, backward, unfused, reads_result=False)(mode, x, weight)
 
 
 def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
@@ -94,7 +94,7 @@ def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
     def unfused(*operands: Any) -> Any:
         return _aten.native_batch_norm(*operands, mean, variance, False, momentum, eps)[0]
 
-    return Fused("batch_norm", whole, backward, unfused)(mode, x, weight, bias)
+    return Fused("batch_norm", whole, backward, unfused, reads_result=False)(mode, x, weight, bias)
 
 
 def _product(mode: Mode, x: Any, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
@@ -111,7 +111,15 @@ def _product(mode: Mode, x: Any, dim: int | None = None, keepdim: bool = False, 
             gradient, out = gradient.unsqueeze(dim), out.unsqueeze(dim)
         return [gradient * (out / x)]
 
-    return NotImplemented if (x == 0).any() else Fused("prod", lambda x: [whole(x)], backward, whole)(mode, x)
+    def unfused(x: Any) -> Any:
+        if dim is None:
+            return x.flatten().cumprod(0)[-1]
+        last = x.cumprod(dim).narrow(dim, -1, 1)
+        return last if keepdim else last.squeeze(dim)
+
+    if is_transformed(x) or not x.numel() or (x == 0).any():
+        return NotImplemented
+    return Fused("prod", lambda x: [whole(x)], backward, unfused)(mode, x)
 
 
 def _dropout(mode: Mode, x: Any, chance: float, train: bool) -> Any:

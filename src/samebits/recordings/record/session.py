@@ -159,7 +159,7 @@ def provenance_of(setups: Iterable[Setup]) -> dict[str, str]:
     """Describe this machine, the real devices among the setups, and the libraries and variables that affect bits."""
     found = {
         "made": provenance.timestamp(),
-        "device": listed((setup.device for setup in setups if not setup.emulated), "and"),
+        "device": listed((setup.device for setup in setups if setup.device and not setup.emulated), "and"),
         "system": provenance.system(),
         "CPU": provenance.cpu_name(),
         "Python": platform.python_version(),

@@ -29,6 +29,7 @@ class _KnownScalars(doubts.Scalars):
 
 class SimulatedMode(Mode):
     autocast_device = "cuda"
+    has_host_tensors = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
