@@ -48,4 +48,4 @@ def test_a_script_prints_what_it_does_on_the_gpu(name):
     assert done.stdout.splitlines() == json.loads(scripts.RECORDED.read_text())[name], done.stderr
     assert done.returncode == 0
     assert "samebits: the bits are those of PyTorch 2.11" in done.stderr
-    assert ("left to PyTorch" in done.stderr) == (name == "train")
+    assert "left to PyTorch" not in done.stderr
