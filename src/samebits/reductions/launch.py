@@ -82,8 +82,8 @@ def choose_tree(shape: ReductionShape, vector: int, accumulators: int, resident:
         along_x, along_y = output_groups, shape.inputs
 
     most_threads = _BLOCK_THREADS // outputs_at_once
-    block_height = min(_power_of_two_in(along_y), most_threads // min(_power_of_two_in(along_x), WARP))
-    block_width = min(_power_of_two_in(along_x), most_threads // block_height)
+    block_height = min(power_of_two_in(along_y), most_threads // min(power_of_two_in(along_x), WARP))
+    block_width = min(power_of_two_in(along_x), most_threads // block_height)
 
     width = block_width if shape.is_inner else 1
     y_shares_outputs = math.ceil(shape.inputs / width) >= min(_FEWEST_VALUES * block_height, _MOST_VALUES)
@@ -108,7 +108,7 @@ def _outputs_at_once(shape: ReductionShape) -> int:
     return math.gcd(4, shape.start, shape.kept[0].size, *other_strides)
 
 
-def _power_of_two_in(count: int) -> int:
+def power_of_two_in(count: int) -> int:
     """Return the largest power of two that is not above `count`."""
     return 1 << (count.bit_length() - 1)
 

@@ -12,6 +12,7 @@ from samebits.ops.base.gradients import Gradients
 from samebits.ops.base.numbers import cast, float_format
 from samebits.ops.base.operator import CHECKED_ON, Recipe, Target
 from samebits.ops.base.pieces import Arrays
+from samebits.reductions.launch import power_of_two_in
 from samebits.reductions.products import fused_sums
 from samebits.reductions.tree import WARP, Fold, block_tree, halving_tree
 from samebits.scalar.formulas import Real, evaluate, sqrt
@@ -35,10 +36,6 @@ def _difference(x: Real, mean: Real) -> Real:
 
 def _product(x: Real, y: Real) -> Real:
     return x * y
-
-
-def _power_of_two_in(count: int) -> int:
-    return 1 << (count.bit_length() - 1)
 
 
 def _has_channels_innermost(x: TensorLayout) -> bool:
@@ -66,7 +63,7 @@ def _dot_by_planes(x: Array, y: Array, is_fused: bool, format: Format) -> Array:
     """Sum the products for each channel of (channels, batch, pixels). One block's rows of threads share the batch."""
     channels, batch, pixels = x.shape
     across = min(max(1 << (pixels - 1).bit_length(), WARP), _THREADS)
-    down = _THREADS // across if is_fused else min(_power_of_two_in(batch), _THREADS // WARP)
+    down = _THREADS // across if is_fused else min(power_of_two_in(batch), _THREADS // WARP)
     across = min(across, _THREADS // down)
 
     def dealt(values: Array) -> Array:
@@ -83,7 +80,7 @@ def _dot_by_planes(x: Array, y: Array, is_fused: bool, format: Format) -> Array:
 def _dot_by_rows(x: Array, y: Array) -> Array:
     """Sum as the kernel for channels last does, where the last block to finish adds up all the blocks' sums."""
     channels, rows = len(x), x[0].size
-    down = min(_power_of_two_in(-(-rows // _ROWS_PER_THREAD)), _THREADS // min(_power_of_two_in(channels), WARP))
+    down = min(power_of_two_in(-(-rows // _ROWS_PER_THREAD)), _THREADS // min(power_of_two_in(channels), WARP))
     blocks = min(-(-rows // (down * _ROWS_PER_THREAD)), _MOST_BLOCKS)
     blocks = blocks if blocks >= _LEAST_BLOCKS else 1
     sums = fused_sums(x.reshape(channels, rows), y.reshape(channels, rows), _ACCUMULATORS * blocks * down)
