@@ -87,6 +87,51 @@ def test_the_invariant_kernels_pass_by_bits_and_exact_arithmetic_by_the_bound(to
     assert [x.check for x in wrong.timings[:2]] == ["failed", "bits"]
 
 
+def exact_backward(q, k, v, out, log_sums, d_out, causal):
+    weights = (q @ k.mT * q.shape[3] ** -0.5 - log_sums[..., None]).exp()
+    weights = weights.tril() if causal else weights
+    d_scores = weights * (d_out @ v.mT - (out * d_out).sum(-1, keepdim=True)) * q.shape[3] ** -0.5
+    return d_scores @ k, d_scores.mT @ q, weights.mT @ d_out
+
+
+def exact_rotary(x, cos, sin):
+    return [x * cos.repeat(1, 2) + x.roll(cos.shape[1], -1) * sin.repeat(1, 2) * sin.new([-1] * 32 + [1] * 32)]
+
+
+def exact_add_norm(x, residual, weight, bias):
+    sums = (x + residual).bfloat16().double()
+    return (sums - sums.mean(1, True)) * (sums.var(1, False, True) + 1e-5).rsqrt() * weight + bias, sums
+
+
+@pytest.mark.parametrize(
+    ("suite", "shape", "which", "exact"),
+    [
+        ("backward", (1, 3, 200, 64), 0, exact_backward),
+        ("backward", (1, 3, 200, 64), 1, exact_backward),
+        ("rotary", (2, 3, 50, 64), 0, exact_rotary),
+        ("add-norm", (40, 1100), 0, exact_add_norm),
+    ],
+)
+def test_trainings_kernels_pass_by_bits_and_each_wrong_result_fails(torch, suite, shape, which, exact):
+    def scaling(place):
+        def function(*inputs, **how):
+            found = exact(*(x.double() for x in inputs), **how)
+            found = [(x * (0.95 if n == place else 1)).bfloat16() for n, x in enumerate(found)]
+            return found if len(found) > 1 else found[0]
+
+        return function
+
+    assert measured(suite, shape, scaling(None), which).timings[0].check != "failed"
+    for place in range(len(suites.problems(suite, [shape])[which].results)):
+        assert [x.check for x in measured(suite, shape, scaling(place), which).timings[:2]] == ["failed", "bits"]
+
+
+def test_with_dropout_only_our_fused_norm_can_be_checked(torch):
+    found = measured("add-norm", (40, 1100), exact_add_norm, 1)
+    assert [(x.contender, x.check) for x in found.timings] == [("samebits", "bits")]
+    assert "1 result, not 2" in measured("add-norm", (40, 1100), lambda x, *_: x).timings[0].detail
+
+
 def stale():
     kept = []
 

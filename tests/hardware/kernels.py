@@ -1,7 +1,7 @@
 """Tile programs on a live GPU.
 
-`python -m tests.hardware.kernels record FILE` writes data/h100-kernels.npz, and `invariant FILE` writes
-data/h100-invariant.json. compute-sanitizer runs `ragged`.
+`python -m tests.hardware.kernels record FILE` writes data/h100-kernels.npz, `invariant FILE` writes
+data/h100-invariant.json, and `training FILE` data/h100-training-kernels.json. compute-sanitizer runs `ragged`.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from samebits.tile import Chiplet, Hilbert, Schedule
 from samebits.tile.compiler.schedule import Unfit
 from samebits.tile.targets.target import Target
 from tests.helpers import bits
-from tests.kernels import invariant_calls
+from tests.kernels import invariant_calls, training_calls
 from tests.tile import programs
 
 INSTRUCTIONS = ("wgmma", "mma")
@@ -84,14 +84,14 @@ def record(path):
     np.savez_compressed(path, **arrays)
 
 
-def invariant(path):
-    found = {name: invariant_calls.digest(launched(call)) for name, call in invariant_calls.all_calls().items()}
+def hashes(calls, path):
+    found = {name: invariant_calls.digest(launched(call)) for name, call in calls.items()}
     Path(path).write_text(json.dumps(found, indent=1) + "\n")
 
 
 def ragged():
     few_rows = {"few rows": programs.product(3, 136, 272, "bf16", "bf16", turn="b")}
-    for name, call in (invariant_calls.all_calls(7) | few_rows | programs.calls(7)).items():
+    for name, call in (training_calls.calls(7) | invariant_calls.all_calls(7) | few_rows | programs.calls(7)).items():
         for instruction in INSTRUCTIONS:
             for schedule in fitting(call, instruction)[:4]:
                 launched(call, instruction=instruction, schedule=schedule)
@@ -99,4 +99,10 @@ def ragged():
 
 
 if __name__ == "__main__":
-    {"record": record, "invariant": invariant, "ragged": ragged}[sys.argv[1]](*sys.argv[2:])
+    commands = {
+        "record": record,
+        "invariant": lambda path: hashes(invariant_calls.all_calls(), path),
+        "training": lambda path: hashes(training_calls.calls(), path),
+        "ragged": ragged,
+    }
+    commands[sys.argv[1]](*sys.argv[2:])

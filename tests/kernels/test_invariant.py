@@ -50,7 +50,7 @@ def test_the_sources_give_the_interpreters_bits(name, target, gpu):
 def test_they_compile_for_hopper_with_no_spills(machine_code, name):  # noqa: F811
     code = machine_code(CALLS[name].kernel, *CALLS[name].arguments)
     assert not re.search(r"\b(STL|LDL)\b", code)
-    assert ("LDG.E.128" in code) == (name in ("layer norm", "log softmax"))
+    assert ("LDG.E.128" in code) == (name in ("layer norm", "log softmax", "merge"))
 
 
 def test_a_read_index_is_clamped_and_moves_a_block():

@@ -177,14 +177,12 @@ def test_keys_that_score_minus_infinity_have_no_weight():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tensors_give_tensors_and_no_false_gradient(torch, tensors):
+def test_tensors_give_tensors_and_forward_mode_is_refused(torch, tensors):
     x, w, bias = tensors
     result = gemm(x, w.requires_grad_().T, bias=bias, gpu="h100")
     same(result, sb.matmul(x, w.T, bias=bias, gpu="h100"))
     same(gemm(x, w.T, bias=bias, gpu=sb.unit("h100", "bf16")), result)
-    with pytest.raises(NotImplementedError, match="forward pass only"):
-        result.sum().backward()
-    with pytest.raises(NotImplementedError, match="no derivatives"):
+    with pytest.raises(NotImplementedError, match="no forward mode"):
         torch.func.jvp(lambda a: gemm(a, a.mT, gpu="h100"), (x,), (x,))
     with pytest.raises(BadValue, match="PyTorch cannot take a tile"):
         gemm(x, w.T, activation=torch.nn.functional.gelu, gpu="h100")

@@ -14,6 +14,7 @@ from samebits.tile.language.elementwise import FUNCTIONS
 from samebits.tile.language.program import Misuse
 from samebits.tile.launches import interpreter
 from tests.helpers import assert_same_bits, normal, seeded
+from tests.kernels import training_calls
 from tests.tile import programs
 
 A = normal(seeded("a"), (40, 64), "fp16")
@@ -211,7 +212,7 @@ def test_the_interpreters_own_tiles_change_nothing(name, monkeypatch):
 
 def test_the_sample_programs_use_every_operation():
     """They run in the interpreter and on every target, so an operation that one of those lacks is then found."""
-    calls = programs.calls().values()
+    calls = [*programs.calls().values(), training_calls.calls()["add norm"]]
     ops = [op for kernel, arguments, _ in calls for op in kernel._program(kernel._bind(arguments, {}))[0].ops]
     records = {x for x in vars(ir).values() if isinstance(x, type) and issubclass(x, ir.TileOp)}
     assert set(map(type, ops)) == {x for x in records if not x.__subclasses__()}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from samebits.base.errors import BadValue, Unavailable, optional
+from samebits.base.wording import amount
 from samebits.bench import suites
 from samebits.bench.problems import Expected
 from samebits.bench.results import Measurement, Timing
@@ -104,7 +105,8 @@ class _Entry:
         if not self.passing:
             return
         wanted, is_ours = list(expected.items()), self.name.startswith(suites.OURS)
-        if all(is_tensor(x) and x.data_ptr() == self.outputs[-1].data_ptr() for x in reversed(self.outputs)):
+        firsts = [_each(output)[0] for output in self.outputs]
+        if all(is_tensor(x) and x.data_ptr() == firsts[-1].data_ptr() for x in reversed(firsts)):
             wanted = wanted[-1:]  # it writes every result to the same buffer, so only the last is left
         verdicts = [_verdict(problem, self.outputs[n], each, is_ours) for n, each in wanted]
         self.check, self.detail = max(verdicts, key=lambda verdict: ("bits", "bound", "failed").index(verdict[0]))
@@ -116,12 +118,20 @@ class _Entry:
             self.check, self.detail = "failed", f"on inputs that leave little to rounding, {verdict[1]}"
 
 
+def _each(output: Any) -> Sequence[Any]:
+    """Return a contender's results, of which it may have one or several."""
+    return output if isinstance(output, tuple | list) and output else [output]
+
+
 def _verdict(problem: Problem, output: Any, expected: Expected, must_match_first: bool) -> tuple[str, str]:
     """Return `bits`, `bound` or `failed`, and why. samebits's own kernels must match the first known result."""
-    shape, format = problem.result
-    if not is_tensor(output) or tuple(output.shape) != shape or format_of(output.dtype) != format:
-        given = f"{tuple(output.shape)} of {type_name(output.dtype)}" if is_tensor(output) else type(output).__name__
-        return "failed", f"it gave {given}, not {shape} of {format.type_name}"
+    outputs = _each(output) if len(problem.results) > 1 else [output]
+    if len(outputs) != len(problem.results):
+        return "failed", f"it gave {amount(len(outputs), 'result')}, not {len(problem.results)}"
+    for x, (shape, format) in zip(outputs, problem.results, strict=True):
+        if not is_tensor(x) or tuple(x.shape) != shape or format_of(x.dtype) != format:
+            given = f"{tuple(x.shape)} of {type_name(x.dtype)}" if is_tensor(x) else type(x).__name__
+            return "failed", f"it gave {given}, not {shape} of {format.type_name}"
     sample = expected.pick(output)
     for name, known in expected.known.items():
         count = np.count_nonzero(differing(sample, known))
@@ -162,7 +172,7 @@ def measure(
             raise BadValue(f"{problem} does not fit in the GPU's memory") from None
 
     sets = [new_inputs()]
-    size = sum(x.nbytes for x in sets[0]) + math.prod(problem.result[0]) * problem.result[1].word.itemsize
+    size = sum(x.nbytes for x in sets[0]) + sum(math.prod(shape) * each.itemsize for shape, each in problem.results)
     sets += [new_inputs() for _ in range(machine.copies(size) - 1)]
     expected = {n: problem.expected(sets[n], machine.gpu, rng) for n in (0, len(sets) - 1)}
     own = [[x.clone() for x in each] for each in sets] if suites.YOURS in contenders else sets  # it may change them
@@ -223,7 +233,7 @@ def _timed(
     trial = jobs(calls) if calls > sets else trial
     turns, clocks = list(trial.values()), dict[str, float]()
     machine.interleaved(turns, min(200, int(_WARM_SECONDS / (once * calls / sets * len(turns)))), rng)
-    for output in (output for entry in trial if entry.passing for output in entry.outputs):
+    for output in (output for entry in trial if entry.passing for each in entry.outputs for output in _each(each)):
         output.detach().fill_(math.nan)
     if clocked:
         turns.append(timing.spin)

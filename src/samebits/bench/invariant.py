@@ -61,13 +61,15 @@ class Decoding(Attention):
         return 4 * math.prod(self.shape)
 
     @property
-    def result(self) -> tuple[Shape, Format]:
-        return (*self.shape[:2], 1, self.shape[3]), self.dtype
+    def results(self) -> list[tuple[Shape, Format]]:
+        return [((*self.shape[:2], 1, self.shape[3]), self.dtype)]
 
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]:
         batch, heads, length, size = self.shape
         keys = batch, heads // math.gcd(heads, _SHARING), length, size
-        return tuple(draw(*shape).to(getattr(torch, self.dtype.type_name)) for shape in (self.result[0], keys, keys))
+        return tuple(
+            draw(*shape).to(getattr(torch, self.dtype.type_name)) for shape in (self.results[0][0], keys, keys)
+        )
 
     def sharpened(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Turn inputs into ones with a narrow bound: each query equals its last key, which gets much of the weight."""
@@ -98,8 +100,8 @@ class RmsNorm:
         return 4 * math.prod(self.shape)
 
     @property
-    def result(self) -> tuple[Shape, Format]:
-        return self.shape, self.dtype
+    def results(self) -> list[tuple[Shape, Format]]:
+        return [(self.shape, self.dtype)]
 
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]:
         return tuple(draw(*shape).to(getattr(torch, self.dtype.type_name)) for shape in (self.shape, self.shape[1:]))

@@ -74,9 +74,9 @@ class GemmProblem:
         return 2 * math.prod(self.shape)
 
     @property
-    def result(self) -> tuple[Shape, Format]:
-        """The output's shape and format."""
-        return self.shape[:2], BF16 if self.dtype.word.itemsize == 1 else self.dtype
+    def results(self) -> list[tuple[Shape, Format]]:
+        """Each output's shape and format."""
+        return [(self.shape[:2], BF16 if self.dtype.word.itemsize == 1 else self.dtype)]
 
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]:
         """Draw the operands. A fused product's b is scaled so that the activation sees values near 1."""
@@ -95,7 +95,7 @@ class GemmProblem:
         return *((x.sign() * (x.abs() > least)).to(inputs[0].dtype) for x in (a, b)), *(x.round() for x in inputs[2:])
 
     def expected(self, inputs: Sequence[Any], gpu: str, rng: np.random.Generator) -> Expected:
-        (m, n, k), out = self.shape, self.result[1]
+        (m, n, k), out = self.shape, self.results[0][1]
         rows, columns = spread(m, _SIDE, rng), spread(n, _SIDE, rng)
         a, b = picked(inputs[0], rows), picked(inputs[1].T, columns).T
         bias = picked(inputs[2], columns) if self.fused else None
@@ -129,8 +129,8 @@ class Attention:
         return 4 * math.prod(self.shape) * self.shape[2] // (2 if self.causal else 1)
 
     @property
-    def result(self) -> tuple[Shape, Format]:
-        return self.shape, self.dtype
+    def results(self) -> list[tuple[Shape, Format]]:
+        return [(self.shape, self.dtype)]
 
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]:
         return tuple(draw(*self.shape).to(getattr(torch, self.dtype.type_name)) for _ in range(3))

@@ -94,6 +94,10 @@ class Measurement:
         """Return a contender's TFLOP/s, or None if it failed."""
         return Median.of(self.operations / np.array(timing.seconds) / 1e12) if timing.check != "failed" else None
 
+    def bandwidth(self, timing: Timing) -> Median | None:
+        """Return the GB/s at which a contender reads the inputs and writes the results, or None if it failed."""
+        return Median.of(self.bytes / np.array(timing.seconds) / 1e9) if timing.check != "failed" else None
+
     def microseconds(self, timing: Timing) -> Median | None:
         """Return the time of a contender's call, or None if it failed."""
         return Median.of(np.array(timing.seconds) * 1e6) if timing.check != "failed" else None

@@ -9,10 +9,11 @@ from samebits.base.wording import listed
 from samebits.bench import invariant
 from samebits.bench.invariant import Decoding, Prefill, RmsNorm
 from samebits.bench.problems import Attention, GemmProblem, by
+from samebits.bench.training import AttentionBackward, FusedNorm, Rotary
 from samebits.formats.format import BF16, E4M3, FP16, Format
 from samebits.kernels import attention, gemm
 
-Problem = GemmProblem | Attention | RmsNorm
+Problem = GemmProblem | Attention | RmsNorm | AttentionBackward | Rotary | FusedNorm
 
 OURS, YOURS = "samebits", "yours"
 _CUBES = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
@@ -45,6 +46,9 @@ SUITES = {
     "prefill": Suite(_PREFILLS, (BF16,), (FP16,)),
     "decoding": Suite([(batch, 32, keys, 128) for batch, keys in _CACHES], (BF16,), (FP16,)),
     "norm": Suite([(1, 4096), (32, 4096), (4096, 4096), (32768, 4096), (8192, 8192), (32768, 1024)], (BF16,), (FP16,)),
+    "backward": Suite(_PREFILLS[:1], (BF16,), (FP16,)),
+    "rotary": Suite([(16, 16, 4096, 128), (4, 32, 2048, 128), (8, 32, 2048, 64)], (BF16,), (FP16,)),
+    "add-norm": Suite([(65536, 1024), (65536, 2048), (16384, 4096)], (BF16,), (FP16,)),
 }
 
 
@@ -67,6 +71,12 @@ def problems(name: str, shapes: Sequence[tuple[int, ...]] = (), dtype: Format | 
         return [Decoding(*case) for case in cases]
     if name == "norm":
         return [RmsNorm(*case) for case in cases]
+    if name == "backward":
+        return [AttentionBackward(*case, causal) for case in cases for causal in (False, True)]
+    if name == "rotary":
+        return [Rotary(*case) for case in cases]
+    if name == "add-norm":
+        return [FusedNorm(*case, p) for case in cases for p in (0.0, 0.1)]
     layouts = (False, True) if name == "gemm" else (True,)
     return [GemmProblem(*case, transposed, name == "fused") for case in cases for transposed in layouts]
 
@@ -75,10 +85,15 @@ def contenders(
     problem: Problem, gpu: str, device: Any, function: Callable[..., Any] | None
 ) -> dict[str, Callable[..., Any]]:
     """Return the functions to time, by name. The others are compared with the first: the user's, or else ours."""
-    torch, out = optional("torch", "torch"), problem.result[1]
+    torch, out = optional("torch", "torch"), problem.results[0][1]
     found: dict[str, Callable[..., Any]] = {}
-    if isinstance(problem, Attention):
+    if isinstance(problem, Attention | AttentionBackward):
         function = function and functools.partial(function, causal=problem.causal)
+    if isinstance(problem, FusedNorm) and problem.p:
+        function = None  # it would drop other elements
+    if isinstance(problem, AttentionBackward | Rotary | FusedNorm):
+        found = problem.contenders(gpu)
+    elif isinstance(problem, Attention):
 
         def cudnn(q: Any, k: Any, v: Any) -> Any:
             backends = optional("torch.nn.attention", "torch")

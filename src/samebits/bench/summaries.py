@@ -19,6 +19,7 @@ from samebits.perf.orders import Order, as_order
 
 STUDIES = ("pipeline", "order")
 MEMORY_BOUND = ("few-rows", "decoding", "norm")
+STREAMING = ("rotary", "add-norm")
 MAX_POINTS, MAX_ORDERS = 3000, 64
 
 
@@ -54,7 +55,7 @@ def of_suite(result: Benchmark, suite: str | None) -> list[Measurement]:
 def speeds(result: Benchmark) -> Iterator[Table | str]:
     """Yield the tables of speeds and ratios, and a sentence on each pair of contenders.
 
-    The suites that memory limits have a table of their own, with times in place of rates.
+    The suites that memory limits have tables of their own, with times or bandwidths.
     """
     tables, ratios = dict[str, list[Sequence[object]]](), dict[tuple[str, str, str], list[float]]()
     for each in of_suite(result, None):
@@ -65,6 +66,8 @@ def speeds(result: Benchmark) -> Iterator[Table | str]:
             unit, speed = "TFLOP/s", shown(each.rate(timing), 0)
             if each.suite in MEMORY_BOUND:
                 unit, speed = "microseconds", shown(each.microseconds(timing), 1)
+            elif each.suite in STREAMING:
+                unit, speed = "GB/s", shown(each.bandwidth(timing), 0)
             tables.setdefault(unit, []).append((*where, timing.contender, timing.check, speed, shown(ratio, 3)))
     for unit, rows in tables.items():
         yield Table(("suite", "problem", "contender", "check", f"{unit} [95%]", "first / this [95%]"), rows)

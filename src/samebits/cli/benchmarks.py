@@ -32,7 +32,8 @@ def bench(
         list[str] | None,
         Argument(
             metavar="[SUITE]...",
-            help="gemm, layers, fp8, fused, attention, few-rows, prefill, decoding or norm. By default, all of them.",
+            help="gemm, layers, fp8, fused, attention, few-rows, prefill, decoding, norm, backward, rotary or "
+            "add-norm. By default, all of them.",
         ),
     ] = None,
     shape: Annotated[
@@ -41,9 +42,7 @@ def bench(
     dtype: Annotated[str | None, Option(help="The inputs' format, in place of the suite's own.")] = None,
     function: Annotated[
         str | None,
-        Option(
-            metavar="MODULE:NAME", help="Time this too: f(a, b), f(a, b, bias), f(q, k, v, causal=) or f(x, weight)."
-        ),
+        Option(metavar="MODULE:NAME", help="Time this too: a function of the suite's inputs, such as f(a, b)."),
     ] = None,
     rounds: Rounds = 41,
     seed: Seed = 0,

@@ -1,5 +1,5 @@
-"""Kernels for a fused matrix product and for attention, whose bits on a GPU can be predicted on a CPU."""
+"""Kernels for a transformer's layers and their gradients, whose bits on a GPU can be predicted on a CPU."""
 
-from samebits.kernels.functions import attention, gemm
+from samebits.kernels.functions import attention, dropout_add_layer_norm, gemm, rotary
 
-__all__ = ["attention", "gemm"]
+__all__ = ["attention", "dropout_add_layer_norm", "gemm", "rotary"]

@@ -8,16 +8,20 @@ second runs (FlashAttention-3, Shah and others).
 import math
 
 from samebits import tile
+from samebits.kernels.logarithm import LOG2_E, log_sum
 from samebits.tile import Global, Index, Tile
 
 KEYS = 128
 
 
 @tile.kernel
-def attention(q: Global, k: Global, v: Global, out: Global, size: int, causal: bool) -> None:
+def attention(
+    q: Global, k: Global, v: Global, out: Global, size: int, causal: bool, log_sums: Global | None = None
+) -> None:
+    """`log_sums` gets what the backward pass needs: log2 of each query's denominator."""
     batch, head, rows = tile.grid(q.shape[0], q.shape[1], rows=q.shape[2])
     shared_head, features = head // (q.shape[1] // k.shape[1]), tile.block(0, size)
-    scale = math.log2(math.e) / math.sqrt(size)
+    scale = LOG2_E / math.sqrt(size)
     last = (k.shape[2] - 1) // KEYS
     if causal:
         last = tile.minimum(last, rows // KEYS)
@@ -45,3 +49,5 @@ def attention(q: Global, k: Global, v: Global, out: Global, size: int, causal: b
         result, weights = result * shrink, powers.to(v.dtype)
     result = add_values(0, weights, result) * (1 / total)
     tile.store(out[batch, head, rows, features], result.to(out.dtype))
+    if log_sums is not None:
+        tile.store(log_sums[batch, head, rows], log_sum(top, total))

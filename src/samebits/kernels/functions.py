@@ -1,24 +1,23 @@
 """The kernels as functions of arrays. Tensors go through custom PyTorch operators, so `torch.compile` works."""
 
 import functools
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from samebits.base.checks import check_range
 from samebits.base.errors import BadType
-from samebits.base.once import once
 from samebits.formats.arrays import is_tensor
 from samebits.formats.format import as_format
-from samebits.kernels import calls, epilogue
+from samebits.kernels import calls, epilogue, operators
+from samebits.kernels.gradients.formulas import no_derivative
 from samebits.tile import Tile
 from samebits.tile.launches import shortcuts
 from samebits.units.catalog import Gpu
 
-SCHEMAS = {
-    "gemm": "(Tensor a, Tensor b, Tensor? bias, str? activation, str? out_dtype, bool fused, str? gpu) -> Tensor",
-    "attention": "(Tensor q, Tensor k, Tensor v, bool causal, str? gpu) -> Tensor",
-}
+_SEEDS = 1 << 30
 
 
 def gemm(
@@ -63,7 +62,7 @@ def gemm(
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None = None) -> Any:
     """Return `softmax(q @ k.mT / sqrt(D)) @ v`, like `scaled_dot_product_attention` with `enable_gqa=True`.
 
-    It has no backward pass. A query's bits do not depend on the other queries, or on the batch.
+    A query's bits do not depend on the other queries, or on the batch. The backward pass repeats too.
 
     Args:
         q: Shape (batch, heads, length, D), in fp16 or bf16. D is 64 or 128.
@@ -83,7 +82,76 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, gpu: Gpu | None =
         return calls.attention(q, k, v, causal, gpu)
     if _is_unobserved(q, k, v):
         return shortcuts.called(calls.attention, q, k, v, causal, gpu)
-    return sys.modules["torch"].ops.samebits.attention.default(q, k, v, causal, gpu)
+    torch = sys.modules["torch"]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+        return torch.ops.samebits.attention_forward.default(q, k, v, causal, gpu)[0]
+    return torch.ops.samebits.attention.default(q, k, v, causal, gpu)
+
+
+def rotary(x: Any, cos: Any, sin: Any, *, gpu: Gpu | None = None) -> Any:
+    """Apply rotary position embedding, in which feature i pairs with feature i + D / 2, as in Llama.
+
+    A pair (a, b) becomes (a cos - b sin, b cos + a sin). Each is computed in float32, and rounded once to x's type.
+
+    Args:
+        x: Shape (batch, heads, length, D), in fp32, fp16 or bf16, with any strides. D is even.
+        cos: The cosines of the angles, of shape (length, D / 2) or (batch, length, D / 2), in any of those formats.
+        sin: Their sines.
+        gpu: For arrays on the CPU, the GPU whose bits to give.
+
+    Example:
+        >>> x = np.float32([1, 2]).reshape(1, 1, 1, 2)
+        >>> sb.kernels.rotary(x, np.float32([[0]]), np.float32([[1]]), gpu="h100").ravel()
+        array([-2.,  1.], dtype=float32)
+    """
+    if not _through_torch(gpu, x, cos, sin):
+        return calls.rotary(x, cos, sin, False, gpu)
+    return sys.modules["torch"].ops.samebits.rotary.default(x, cos, sin, False, gpu)
+
+
+def dropout_add_layer_norm(
+    x: Any,
+    residual: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    p: float = 0.0,
+    seed: Any = None,
+    eps: float = 1e-5,
+    gpu: Gpu | None = None,
+) -> tuple[Any, Any]:
+    """Return `layer_norm(sums)` in x's type, and `sums = residual + dropout(x)` in the residual's type.
+
+    Args:
+        x: Shape (..., width), in fp32, fp16 or bf16. The other arrays may each have any of those formats.
+        residual: The same shape as x.
+        weight: Shape (width,).
+        bias: Shape (width,).
+        p: The share of x's elements to drop. The others are multiplied by 1 / (1 - p).
+        seed: With an element's row and column, it decides whether that is dropped. It is an integer from 0 to
+            2^30 - 1, or an array of one int32 beside x, which lets a CUDA graph drop other elements at each replay.
+        eps: Is added to the variance.
+        gpu: For arrays on the CPU, the GPU whose bits to give.
+
+    Example:
+        >>> x = np.ones(4, np.float32)
+        >>> sb.kernels.dropout_add_layer_norm(x, x, x, p=0.5, seed=0, eps=3, gpu="h100")[1]
+        array([1., 3., 3., 3.], dtype=float32)
+    """
+    p, eps = _number("p", p), _number("eps", eps)
+    if seed is not None and not (is_tensor(seed) or isinstance(seed, np.ndarray)):
+        check_range("seed", seed, 0, _SEEDS - 1)
+        seed = x.new_full((1,), seed, dtype=sys.modules["torch"].int32) if is_tensor(x) else np.full(1, seed, np.int32)
+    arguments = x, residual, weight, bias, seed, p, eps, gpu
+    if not _through_torch(gpu, *(each for each in arguments[:5] if each is not None)):
+        return calls.dropout_add_layer_norm(*arguments)
+    return sys.modules["torch"].ops.samebits.dropout_add_layer_norm.default(*arguments)  # type: ignore[no-any-return]
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.floating):
+        raise BadType(f"{name} must be a number, not {value!r:.40}")
+    return float(value)
 
 
 def _check_flag(name: str, value: object) -> None:
@@ -97,7 +165,7 @@ def _through_torch(gpu: object, *arrays: object) -> bool:
         return False
     duals = sys.modules["torch"].autograd.forward_ad
     if getattr(duals, "_current_level", 0) >= 0 and any(duals.unpack_dual(x).tangent is not None for x in arrays):
-        _no_derivative()
+        no_derivative()
     return (gpu is None or isinstance(gpu, str)) and _registered()
 
 
@@ -122,10 +190,6 @@ def _usual_keys() -> int:
     return int(key_set(keys.BackendSelect).add(keys.ADInplaceOrView).raw_repr())
 
 
-def _no_derivative(*_: object) -> None:
-    raise NotImplementedError("samebits.kernels have no derivatives; they compute the forward pass only")
-
-
 def _run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     """Do what `torch.compiler.assume_constant_result` does, without the slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -147,31 +211,8 @@ def _written(activation: object) -> str | None:
 
 @_run_while_compiling
 def _registered() -> bool:
-    return bool(_library())
-
-
-def argument_names(operator: str) -> list[str]:
-    return re.findall(r" (\w+)[,)]", SCHEMAS[operator])
-
-
-def operator_names() -> list[str]:
-    """Return the names in `torch.ops.samebits`, after registering them."""
-    _library()
-    return list(SCHEMAS)
-
-
-@once
-def _library() -> Any:
-    """Register the operators. The cache keeps the library alive, which keeps them registered."""
-    torch = sys.modules["torch"]
-    library = torch.library.Library("samebits", "DEF")
-    for name, schema in SCHEMAS.items():
-        library.define(name + schema)
-        library.impl(name, run := getattr(calls, name), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"samebits::{name}", functools.partial(run, dry=True), lib=library)
-        torch.library.register_autograd(f"samebits::{name}", _no_derivative, lib=library)
-    return library
+    return bool(operators.register())
 
 
 if "torch" in sys.modules:
-    _library()
+    operators.register()

@@ -27,23 +27,24 @@ class OwnKernel(Operator[Recipe]):
     suits_trials = False  # its order is ours, so there is nothing to find
 
     def __init__(self, call: OpCall) -> None:
-        from samebits.kernels import functions
+        from samebits.kernels import operators
 
         super().__init__(call)
         self._kernel = call.name.removeprefix(PREFIX)
-        if self._kernel not in functions.SCHEMAS:
+        if self._kernel not in operators.SCHEMAS:
             raise Unsupported(f"this release of samebits has no {call.name:.40}")
         try:
-            result = self._called({name: _stand_in(x) for name, x in call.tensors.items()}, None, dry=True)
-        except (SamebitsError, TypeError, ValueError, MemoryError) as error:
+            results = self._called({name: _stand_in(x) for name, x in call.tensors.items()}, None, dry=True)
+        except (SamebitsError, AttributeError, LookupError, TypeError, ValueError, MemoryError) as error:
             raise Malformed(f"{call.name} does not take those arguments: {error}") from None
-        self.results = {"out": TensorLayout.dense(result.dtype.name, result.shape)}
+        self.results = {name: TensorLayout.dense(x.dtype.name, x.shape) for name, x in results.items()}
 
-    def _called(self, arrays: Arrays, gpu: Any, dry: bool = False) -> Any:
-        from samebits.kernels import calls, functions
+    def _called(self, arrays: Arrays, gpu: Any, dry: bool = False) -> Arrays:
+        from samebits.kernels import operators
 
-        absent = dict.fromkeys(functions.argument_names(self._kernel))
-        return getattr(calls, self._kernel)(**absent | self.call.scalars | arrays | {"gpu": gpu, "dry": dry})
+        absent = dict.fromkeys(operators.argument_names(self._kernel))
+        found = operators.implementation(self._kernel)(**absent | self.call.scalars | arrays | {"gpu": gpu, "dry": dry})
+        return {f"out{place or ''}": x for place, x in enumerate(found if isinstance(found, tuple) else [found])}
 
     def choose(self, target: Target) -> Recipe:
         if not isinstance(target.gpu, str) or catalog.is_path(target.gpu):
@@ -51,12 +52,12 @@ class OwnKernel(Operator[Recipe]):
         return Recipe(evidence=target.evidence(CHECKED_ON))
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
-        return {"out": self._called(inputs, target.gpu)}
+        return self._called(inputs, target.gpu)
 
     def overload_in(self, torch: Any) -> Any:
-        from samebits.kernels import functions
+        from samebits.kernels import operators
 
-        functions.operator_names()  # which registers them
+        operators.register()
         return getattr(torch.ops.samebits, self._kernel).default
 
 

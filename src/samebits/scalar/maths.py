@@ -1,4 +1,4 @@
-"""Fused multiply-add, maximum and exp2 of float32 arrays, as the interpreter of tile programs needs them."""
+"""Fused multiply-add, maximum, exp2 and random numbers in float32, as the interpreter of tile programs needs them."""
 
 import numpy as np
 
@@ -35,3 +35,19 @@ def polynomial_exp2(x: Array) -> Array:
         power = fma(power, near - whole, np.full(1, coefficient, np.float32))
     value = (power.view(np.int32) + (whole.astype(np.int32) << 23)).view(np.float32)
     return np.where(near == x, value, np.where(x < 0, np.float32(0), x + np.float32(np.inf)))
+
+
+def uniform(seed: Array, row: Array, column: Array) -> Array:
+    """Return a number from [0, 1) for each three int32: the top 24 bits of a word of Philox4x32-10 (Salmon and others).
+
+    The key is (seed, 0) and the counter (column // 4, 0, row, 0). The word is number column % 4 of the four.
+    """
+    key, row, column = (x.astype(np.uint32).astype(np.uint64) for x in np.broadcast_arrays(seed, row, column))
+    words: list[Array] = [column // 4, np.zeros_like(row), row, np.zeros_like(row)]
+    for count in range(10):
+        a, b, c, d = words
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, c = (second >> 32) ^ b ^ (key + count * 0x9E3779B9), (first >> 32) ^ d ^ (count * 0xBB67AE85)
+        words = [x & 0xFFFFFFFF for x in (a, second, c, first)]
+    chosen: Array = np.choose((column % 4).astype(np.intp), words)
+    return (chosen >> 8).astype(np.float32) * np.float32(2.0**-24)

@@ -55,6 +55,11 @@ def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
+def without_invariant() -> Any:
+    """Return a context in which `invariant` replaces no call."""
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_INVARIANT))
+
+
 def is_invariant_here() -> bool:
     """Whether this thread is inside `invariant`, and not in that context's own work."""
     is_included = _C._dispatch_tls_is_dispatch_key_included(_INVARIANT)

@@ -10,12 +10,13 @@ import math
 from typing import Any, NamedTuple
 
 from samebits import tile
+from samebits.kernels.dropout import kept_shares
+from samebits.kernels.logarithm import LOG2_E, log_sum
 from samebits.tile import Global, Index, Span, Tile
 
 GROUP = 4096
 BAND = 128
 """This many queries share one range of keys."""
-_LOG2_E = math.log2(math.e)
 _LOWEST = -3e38  # the maximum of no scores; it is finite, or a masked block would give NaN
 
 
@@ -32,6 +33,7 @@ class Form(NamedTuple):
         value_size: That of the values.
         cap: If it is not 0, a scaled score x becomes cap * tanh(x / cap).
         is_causal: Whether query i sees only the keys up to i. This is for calls with no bias.
+        dropout: The share of the weights to drop.
     """
 
     size: int
@@ -39,6 +41,7 @@ class Form(NamedTuple):
     scale: float
     cap: float = 0.0
     is_causal: bool = False
+    dropout: float = 0.0
 
 
 class _State(NamedTuple):
@@ -71,6 +74,8 @@ def attention(
     tops: Global | None,
     totals: Global | None,
     form: Form,
+    log_sums: Global | None = None,
+    seeds: Global | None = None,
 ) -> None:
     """Attend to each group of keys. With one group, that is all; otherwise `merge` finishes the work.
 
@@ -83,34 +88,40 @@ def attention(
         out: Its axes are the batch, the heads, the groups, the queries and the features.
         tops: With several groups, each one's largest exponent.
         totals: With several groups, each one's sum of powers.
+        log_sums: With one group, gets what the backward pass needs: log2 of each query's denominator.
+        seeds: With dropout, one for each sequence and head.
     """
     # A causal tile's work differs from group to group, so the groups come first, and every thread block meets each.
     group, batch, head, rows = tile.grid(out.shape[2], *out.shape[:2], rows=q.shape[2])
     key_head, count, size = head // (q.shape[1] // k.shape[1]), k.shape[2], block_size(form.size, form.value_size)
     features, value_features = tile.block(0, form.size), tile.block(0, form.value_size)
-    anchor = 0 if anchors is None else tile.read(anchors[_shared(batch, anchors, 0)], -GROUP, count)
-    seen = _seen_keys(ranges, batch, rows, count, form.is_causal)
+    anchor = 0 if anchors is None else tile.read(anchors[shared_index(batch, anchors, 0)], -GROUP, count)
+    seen = seen_keys(ranges, batch, rows, count, form.is_causal)
     blocks = _blocks_of([key - anchor for key in seen], group, size)
     limit = seen[3] * tile.minimum(tile.maximum(blocks.last - blocks.first + 1, 0), 1)  # 0 if the group has none
     natural = 1.0 if form.cap else form.scale  # what is left to multiply the scores by
-    scale = natural * _LOG2_E
+    scale = natural * LOG2_E
     queries = tile.stage(q[batch, head, rows, features])
 
     def products(block: Index) -> Tile:
         return tile.mma(queries, tile.stage(k[batch, key_head, tile.block(block, size, anchor), features]).T)
 
     def finished(scores: Tile, block: Index, is_masked: bool) -> Tile:
-        if form.cap:
-            scores = form.cap - 2 * form.cap / (1 + tile.exp2(scores * (2 * _LOG2_E * form.scale / form.cap)))
+        scores = capped(scores, form)
         if not is_masked:
             return scores
         span = tile.block(block, size, anchor)
         keys = tile.arange(span)
         is_seen = keys < (tile.minimum(tile.arange(rows) + 1, limit) if form.is_causal else limit)
         if bias is not None:
-            own = tile.load(bias[_shared(batch, bias, 0), _shared(head, bias, 1), rows, span])
+            own = tile.load(bias[shared_index(batch, bias, 0), shared_index(head, bias, 1), rows, span])
             scores = tile.fma(own, 1 / natural, scores)
         return tile.where(is_seen if anchors is None else is_seen & (keys >= 0), scores, -math.inf)
+
+    def rounded(powers: Tile, block: Index) -> Tile:
+        if seeds is not None:
+            powers = powers * kept_shares(seeds[batch, head], rows, tile.block(block, size, anchor), form.dropout)
+        return powers.to(v.dtype)
 
     def with_values(block: Index, weights: Tile, result: Tile) -> Tile:
         span = tile.block(block, size, anchor)
@@ -127,13 +138,13 @@ def attention(
             shrink, top = tile.exp2(top - higher), higher
             powers = tile.exp2(tile.fma(scores, scale, -top))
             total = tile.fma(total, shrink, powers.sum())
-            result, weights = result * shrink, powers.to(v.dtype)
+            result, weights = result * shrink, rounded(powers, end - step - 1)
         return _State(top, total, weights, result)
 
     scores = finished(products(blocks.last), blocks.last, True)
     top = tile.maximum(scores.amax() * scale, _LOWEST)
     powers = tile.exp2(tile.fma(scores, scale, -top))
-    state = _State(top, powers.sum(), powers.to(v.dtype), tile.zeros(rows, value_features))
+    state = _State(top, powers.sum(), rounded(powers, blocks.last), tile.zeros(rows, value_features))
     if bias is not None or (form.is_causal and (anchors is not None or size < BAND)):
         state = descend(state, blocks.last, blocks.plain_end, True)
     state = descend(state, blocks.plain_end, blocks.plain, False)
@@ -146,6 +157,8 @@ def attention(
     else:
         tile.store(tops[batch, head, group, rows], state.top)
         tile.store(totals[batch, head, group, rows], state.total)
+    if log_sums is not None:
+        tile.store(log_sums[batch, head, group, rows], log_sum(state.top, state.total))
     tile.store(out[batch, head, group, rows, value_features], result)
 
 
@@ -153,10 +166,7 @@ def attention(
 def merge(results: Global, tops: Global, totals: Global, out: Global, is_causal: bool = False) -> None:
     """Scale each group's result and total to the largest exponent of all, and add them in ascending order."""
     batch, head, rows, columns = tile.grid(*out.shape[:2], rows=out.shape[2], columns=out.shape[3])
-    groups = tile.minimum(tops.shape[2], rows // GROUP + 1) if is_causal else tops.shape[2]  # the rest are empty
-    top = tile.full(rows, value=_LOWEST)
-    for group in tile.range(groups):
-        top = tile.maximum(top, tile.load(tops[batch, head, group, rows]))
+    groups, top = _largest_top(tops, batch, head, rows, is_causal)
     total, result = tile.zeros(rows), tile.zeros(rows, columns)
     for group in tile.range(groups):
         weight = tile.exp2(tile.load(tops[batch, head, group, rows]) - top)
@@ -165,20 +175,48 @@ def merge(results: Global, tops: Global, totals: Global, out: Global, is_causal:
     tile.store(out[batch, head, rows, columns], _normalised(result, total).to(out.dtype))
 
 
+@tile.kernel
+def merged_log_sums(tops: Global, totals: Global, log_sums: Global, is_causal: bool) -> None:
+    """Give what `attention` does for one group. It is not part of `merge`, whose tiles share their rows."""
+    batch, head, rows = tile.grid(*log_sums.shape[:2], rows=log_sums.shape[2])
+    groups, top = _largest_top(tops, batch, head, rows, is_causal)
+    total = tile.zeros(rows)
+    for group in tile.range(groups):
+        weight = tile.exp2(tile.load(tops[batch, head, group, rows]) - top)
+        total = tile.fma(tile.load(totals[batch, head, group, rows]), weight, total)
+    tile.store(log_sums[batch, head, rows], log_sum(top, total))
+
+
+def _largest_top(tops: Global, batch: Index, head: Index, rows: Span, is_causal: bool) -> tuple[Index, Tile]:
+    """Return the number of groups that these queries may see, and the largest exponent in them."""
+    groups = tile.minimum(tops.shape[2], rows // GROUP + 1) if is_causal else tops.shape[2]
+    top = tile.full(rows, value=_LOWEST)
+    for group in tile.range(groups):
+        top = tile.maximum(top, tile.load(tops[batch, head, group, rows]))
+    return groups, top
+
+
+def capped(scores: Tile, form: Form) -> Tile:
+    """Return the scores as they are, or if the form has a cap, scaled and capped."""
+    if not form.cap:
+        return scores
+    return form.cap - 2 * form.cap / (1 + tile.exp2(scores * (2 * LOG2_E * form.scale / form.cap)))
+
+
 def _normalised(result: Tile, total: Tile) -> Tile:
     """A query that sees no key gets zeros. Adding 0 hides the sign of a zero, which a masked block can change."""
     return tile.fma(result, tile.where(total == 0, 0, 1 / total), 0)
 
 
-def _shared(index: Index, x: Global, axis: int) -> Any:
+def shared_index(index: Index, x: Global, axis: int) -> Any:
     """Return the index into an axis that may have length 1, and then serves all."""
     return tile.minimum(index, x.shape[axis] - 1)
 
 
-def _seen_keys(ranges: Global | None, batch: Index, rows: Span, count: Index, is_causal: bool) -> list[Any]:
+def seen_keys(ranges: Global | None, batch: Index, rows: Span, count: Index, is_causal: bool) -> list[Any]:
     """Return the four keys that `ranges` has for this tile, or that it would have."""
     if ranges is not None:
-        return [tile.read(ranges[_shared(batch, ranges, 0), rows // BAND, which], 0, count) for which in range(4)]
+        return [tile.read(ranges[shared_index(batch, ranges, 0), rows // BAND, which], 0, count) for which in range(4)]
     if is_causal:
         first_query = rows // BAND * BAND
         return [0, 0, tile.minimum(first_query + 1, count), tile.minimum(first_query + BAND, count)]

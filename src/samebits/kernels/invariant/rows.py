@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from samebits import tile
+from samebits.kernels.logarithm import LOG2_E, log
 from samebits.tile import Global, Span, Tile
 
 BLOCK = 1024
 _HELD_BYTES = 8192
 _MOST_UNROLLED = 8
-_LOG2_E = math.log2(math.e)
 
 
 def held_blocks(width: int, itemsize: int) -> int:
@@ -27,48 +27,57 @@ def unrolled_blocks(width: int) -> int:
     return -(-width // BLOCK) if width <= _MOST_UNROLLED * BLOCK else 0
 
 
-class _Rows:
-    """A tile's rows of x. If they are known to have a few `blocks`, they are read once, and else in every pass."""
+class Rows:
+    """A tile's rows of x. If they are known to have a few `blocks`, they are read once, and else in every pass.
 
-    def __init__(self, x: Global, blocks: int = 0) -> None:
+    Args:
+        changed: Gives the values to work on, from those of x, the rows and the columns.
+    """
+
+    def __init__(self, x: Global, blocks: int = 0, changed: Callable[[Tile, Span, Span], Tile] | None = None) -> None:
         (self.span,) = tile.grid(rows=x.shape[0])
-        self._x, self._blocks, self._held = x, blocks, dict[int, Tile]()
+        self.width, self._x, self._blocks, self._changed, self._held = x.shape[1], x, blocks, changed, dict[int, Tile]()
+        self._whole = [tile.block(step, BLOCK) for step in range(blocks - 1)]  # these end before the row does
 
-    def _steps(self) -> Iterable[Any]:
-        return range(self._blocks) if self._blocks else tile.range(tile.cdiv(self._x.shape[1], BLOCK))
+    def steps(self) -> Iterable[Any]:
+        return range(self._blocks) if self._blocks else tile.range(tile.cdiv(self.width, BLOCK))
 
-    def _block(self, step: Any) -> tuple[Tile, Span]:
-        span = tile.block(step, BLOCK)
-        if not self._blocks:
-            return tile.load(self._x[self.span, span]), span
-        if step not in self._held:
-            self._held[step] = tile.load(self._x[self.span, span])
-        return self._held[step], span
+    def block(self, step: Any) -> tuple[Tile, Span]:
+        span = self._whole[step] if self._blocks and step < len(self._whole) else tile.block(step, BLOCK)
+        if self._blocks and step in self._held:
+            return self._held[step], span
+        values = tile.load(self._x[self.span, span])
+        values = self._changed(values, self.span, span) if self._changed else values
+        if self._blocks:
+            self._held[step] = values
+        return values, span
 
     def inside(self, values: Tile, span: Span, beyond: float) -> Tile:
         """Replace the values that lie past the row's end."""
-        return tile.where(tile.arange(span) < self._x.shape[1], values, beyond)
+        if span in self._whole:
+            return values
+        return tile.where(tile.arange(span) < self.width, values, beyond)
 
     def total(self, term: Callable[[Tile, Span], Tile]) -> Tile:
         total = tile.zeros(self.span)
-        for step in self._steps():
-            total = total + term(*self._block(step)).sum()
+        for step in self.steps():
+            total = total + term(*self.block(step)).sum()
         return total
 
     def largest(self) -> Tile:
         top = tile.full(self.span, value=-math.inf)
-        for step in self._steps():
-            top = tile.maximum(top, self.inside(*self._block(step), -math.inf).amax())
+        for step in self.steps():
+            top = tile.maximum(top, self.inside(*self.block(step), -math.inf).amax())
         return top
 
     def store(self, out: Global, function: Callable[[Tile, Span], Tile]) -> None:
-        for step in self._steps():
-            tile.store(out[self.span, tile.block(step, BLOCK)], function(*self._block(step)).to(out.dtype))
+        for step in self.steps():
+            tile.store(out[self.span, tile.block(step, BLOCK)], function(*self.block(step)).to(out.dtype))
 
 
 @tile.kernel
 def row_sums(x: Global, out: Global, is_mean: bool, blocks: int = 0) -> None:
-    rows = _Rows(x, blocks)
+    rows = Rows(x, blocks)
     total = rows.total(lambda values, _: values)
     tile.store(out[rows.span], (total / x.shape[1] if is_mean else total).to(out.dtype))
 
@@ -88,14 +97,24 @@ def norm(
     x: Global, out: Global, weight: Global | None, bias: Global | None, eps: float, is_centred: bool, blocks: int = 0
 ) -> None:
     """Layer norm if it `is_centred`, and otherwise RMS norm. The result is rounded once."""
-    rows = _Rows(x, blocks)
-    mean = rows.total(lambda values, _: values) / x.shape[1] if is_centred else None
+    normalise(Rows(x, blocks), out, weight, bias, eps, is_centred)
+
+
+def statistics(rows: Rows, eps: float, is_centred: bool) -> tuple[Tile | None, Tile]:
+    """Return each row's mean if the norm `is_centred`, and the factor that gives its deviations a mean square of 1."""
+    mean = rows.total(lambda values, _: values) / rows.width if is_centred else None
 
     def square(values: Tile, span: Span) -> Tile:
         deviations = values if mean is None else rows.inside(values - mean, span, 0)
         return deviations * deviations
 
-    factor = 1 / tile.sqrt(rows.total(square) / x.shape[1] + eps)
+    return mean, 1 / tile.sqrt(rows.total(square) / rows.width + eps)
+
+
+def normalise(
+    rows: Rows, out: Global, weight: Global | None, bias: Global | None, eps: float, is_centred: bool
+) -> None:
+    mean, factor = statistics(rows, eps, is_centred)
 
     def normed(values: Tile, span: Span) -> Tile:
         values = (values if mean is None else values - mean) * factor
@@ -108,33 +127,16 @@ def norm(
 
 @tile.kernel
 def softmax(x: Global, out: Global, is_log: bool) -> None:
-    rows = _Rows(x)
+    rows = Rows(x)
     top = rows.largest()
 
     def power(values: Tile) -> Tile:
-        return tile.exp2((values - top) * _LOG2_E)
+        return tile.exp2((values - top) * LOG2_E)
 
     total = rows.total(lambda values, span: rows.inside(power(values), span, 0))
     if is_log:
-        logarithm = _log(total)
+        logarithm = log(total)
         rows.store(out, lambda values, _: (values - top) - logarithm)
     else:
         factor = 1 / total
         rows.store(out, lambda values, _: power(values) * factor)
-
-
-def _log(x: Tile) -> Tile:
-    """Return the natural logarithm of a number from 1 to 2^31, within 3 ulps.
-
-    The number is halved until it is near 1, where the series for 2 atanh((x - 1) / (x + 1)) needs five terms.
-    """
-    halvings: Tile | float = 0.0
-    for count in (16, 8, 4, 2, 1):
-        is_large = x > 2.0**count / math.sqrt(2)
-        x, halvings = tile.where(is_large, x * 2.0**-count, x), tile.where(is_large, halvings + count, halvings)
-    ratio = (x - 1) / (x + 1)
-    square = ratio * ratio
-    series = tile.fma(square, 2 / 9, 2 / 7)
-    for coefficient in (2 / 5, 2 / 3):
-        series = tile.fma(series, square, coefficient)
-    return tile.fma(halvings, math.log(2), tile.fma(series * square, ratio, 2 * ratio))

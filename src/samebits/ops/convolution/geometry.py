@@ -60,6 +60,18 @@ class Geometry(NamedTuple):
         return height, width
 
     @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.batch, self.channels, *self.size
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.filters, self.depth, *self.window
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self.batch, self.filters, *self.result_size
+
+    @property
     def taps(self) -> int:
         """The number of places in a window."""
         return math.prod(self.window)

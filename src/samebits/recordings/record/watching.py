@@ -18,7 +18,7 @@ import torch
 
 from samebits import ops
 from samebits.base.once import once
-from samebits.kernels import functions
+from samebits.kernels import operators
 from samebits.recordings import kernels
 from samebits.torch.keys import RECORDER_KEY, SpareKey, has_kernel, is_autocast_pending
 from samebits.torch.mode import WHOLE_ON_CUDA, calls_our_operators
@@ -151,7 +151,8 @@ def _is_watched(name: str, full_name: str) -> bool:
 def _register_our_kernels() -> Any:
     """Watch `sb.kernels` too. The cache keeps the library alive."""
     library = torch.library.Library("samebits", "IMPL", RECORDER_KEY)  # type: ignore[no-untyped-call]
-    for name in functions.operator_names():
+    operators.register()
+    for name in operators.SCHEMAS:
         library.impl(name, functools.partial(_our_kernel, name))  # type: ignore[no-untyped-call]
     return library
 

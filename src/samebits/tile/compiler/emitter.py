@@ -19,7 +19,9 @@ from samebits.tile.language.ir import (
     LONG_ROW_LANES,
     CarriedOp,
     CastOp,
+    EndOp,
     GeneratedOp,
+    LoadOp,
     LoopOp,
     MemoryOp,
     MmaOp,
@@ -27,6 +29,7 @@ from samebits.tile.language.ir import (
     StageOp,
     StoreOp,
     TileOp,
+    is_long,
 )
 from samebits.tile.language.program import Program
 
@@ -120,8 +123,12 @@ class Emitter(SourceWriter, abc.ABC):
         """Check shared memory, and that a thread's `registers` hold its tiles and `operands` further registers."""
         if self.shared > self.shared_limit:
             raise Unfit(f"it needs {self.shared:,} bytes of shared memory, and a block has {self.shared_limit:,}")
-        if (needed := placement.peak_registers(self.program, self.registers) + operands + _SPARE_REGISTERS) > registers:
+        if (needed := self.registers_needed + operands) > registers:
             raise Unfit(f"it needs about {needed} registers a thread, and {self.schedule.warps} warps get {registers}")
+
+    @functools.cached_property
+    def registers_needed(self) -> int:
+        return placement.peak_registers(self.program, self.registers) + _SPARE_REGISTERS
 
     def counts(self, op: TileOp) -> tuple[int, int]:
         """Return how many of a tile's rows and columns one thread holds."""
@@ -132,7 +139,9 @@ class Emitter(SourceWriter, abc.ABC):
 
     def packed(self, op: TileOp) -> bool:
         """Return whether a tile keeps two elements in each register."""
-        return op.element in (FP16, BF16) and 1 not in op.shape
+        is_carried = any(isinstance(user, EndOp) for user in self.program.users[op])
+        is_long_load = isinstance(op, LoadOp) and is_long(op.shape[1]) and not is_carried
+        return op.element in (FP16, BF16) and (1 not in op.shape or is_long_load)
 
     def registers(self, op: TileOp) -> int:
         return math.prod(self.counts(op)) // (2 if self.packed(op) else 1)
@@ -255,10 +264,10 @@ class Emitter(SourceWriter, abc.ABC):
             moves = {to: f"next_{to}" for to in moves}
         self.write(*(f"{to} = {source};" for to, source in moves.items()))
 
-    def in_pairs(self, store: StoreOp) -> bool:
-        """Return whether a store can write two neighbouring elements at once."""
-        array = self.program.arrays[store.window.array]
-        return array.aligned and array.layout == "row_major" and store.shape[1] != 1
+    def is_aligned(self, op: MemoryOp) -> bool:
+        """Return whether a load or a store can move neighbouring elements at once, up to 16 bytes of them."""
+        array = self.program.arrays[op.window.array]
+        return array.aligned and array.layout == "row_major" and op.shape[1] != 1 and op.window.ranges[-1].start == 0
 
     def places(self, op: MemoryOp) -> str:
         """Return a lambda that gives the array indices of each of a window's elements."""
@@ -267,7 +276,7 @@ class Emitter(SourceWriter, abc.ABC):
 
     def store(self, op: StoreOp) -> None:
         (rows, columns), place = self.counts(op), self.places(op)
-        call = f"store<{rows}, {columns}, {boolean(self.in_pairs(op))}>({self.array(op.window.array)}, {place}, "
+        call = f"store<{rows}, {columns}, {boolean(self.is_aligned(op))}>({self.array(op.window.array)}, {place}, "
         self.write_call(call, op.inputs[0], narrowed=True)
 
     def order(self) -> str:
@@ -303,6 +312,10 @@ class Emitter(SourceWriter, abc.ABC):
             found.append(f"const Array<{array.format}, {count}, {contiguous}> {self.array(number)}")
         return found
 
+    def layout(self) -> list[str]:
+        """Return the macros that tell the header which elements a thread holds, if they are not a product's."""
+        return ["#define LONG_ROWS"] if self.program.has_long_rows else []
+
     def constants(self) -> list[str]:
         """Return the definitions that the header needs before it is included."""
         sides = f"ROWS = {self.schedule.rows}, COLUMNS = {self.schedule.columns}, WARPS_DOWN = {self.down}"
@@ -314,8 +327,7 @@ class Emitter(SourceWriter, abc.ABC):
         """The source that comes before the kernel, and the kernel's body."""
         self.kernel()
         title = comment(f"{self.program.name}, from samebits.tile{f': {self.caveat}' if self.caveat else ''}")
-        layout = ["#define LONG_ROWS"] if self.program.has_long_rows else []
-        before = title, *layout, *self.constants(), f'#include "{self.header}"\n', *self.definitions.values()
+        before = title, *self.layout(), *self.constants(), f'#include "{self.header}"\n', *self.definitions.values()
         return "\n".join(before) + "\n", "\n".join(self.lines) + "\n"
 
     def source(self) -> str:

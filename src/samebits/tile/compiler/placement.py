@@ -26,16 +26,28 @@ def held(program: Program) -> frozenset[TileOp]:
         statements[op] = {op}
         if isinstance(op, ir.PointwiseOp):
             readers = set().union(*(statements[user] for user in users))
-            reused = len(readers) > 1 or any(user.shape != op.shape or user.loop is not op.loop for user in users)
+            reused = len(readers) > 1 or any(_spreads(op, user) for user in users)
             needed_whole = any(isinstance(user, MmaOp | EndOp) for user in users)
-            is_read_in_runs = isinstance(op, ir.LoadOp) and ir.is_long(op.shape[1])
-            if needed_whole or is_read_in_runs or (reused and not isinstance(op, ir.GeneratedOp)):
+            has_runs = program.has_long_rows or program.is_pointwise
+            is_read_in_runs = has_runs and isinstance(op, ir.LoadOp) and op.shape[1] != 1
+            if needed_whole or is_read_in_runs or (reused and not _is_cheap(op)):
                 found.add(op)
             else:
                 statements[op] = readers
         elif isinstance(op, MmaOp | ir.ReduceOp | CarriedOp):
             found.add(op)
     return frozenset(found)
+
+
+def _spreads(op: TileOp, user: TileOp) -> bool:
+    """Whether a user reads each of op's elements several times, by broadcasting or in a loop's steps."""
+    return user.loop is not op.loop or (user.shape != op.shape and not isinstance(user, ir.ReduceOp))
+
+
+def _is_cheap(op: TileOp) -> bool:
+    """Whether to compute a tile again at each use: it has no inputs, or it only compares such tiles."""
+    is_comparison = op.element == "bool" and all(isinstance(x, ir.GeneratedOp) for x in op.inputs)
+    return is_comparison or isinstance(op, ir.GeneratedOp)
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits.formats.format import FP32
-from samebits.scalar.maths import exp2, fma, maximum
+from samebits.scalar.maths import exp2, fma, maximum, uniform
 from samebits.tile.language.ir import Element
 
 
@@ -38,6 +38,7 @@ FUNCTIONS = {
     "fma": ElementwiseFunction(fma, "fused({}, {}, {})", (FP32,)),
     "sqrt": ElementwiseFunction(np.sqrt, "root({})", (FP32,)),
     "exp2": ElementwiseFunction(exp2, "power_of_two({})", (FP32,)),
+    "random": ElementwiseFunction(uniform, "random_number({}, {}, {})", ("int32",), FP32),
     "neg": ElementwiseFunction(np.negative, "-{}"),
     "abs": ElementwiseFunction(np.abs, "magnitude({})"),
     "maximum": ElementwiseFunction(maximum, "maximum({}, {})"),

@@ -476,6 +476,29 @@ def sqrt(x: Tile) -> Tile:
     return elementwise("sqrt", x)
 
 
+def random(seed: Index | int, row: Tile | Index | int, column: Tile) -> Tile:
+    """Return a multiple of 2^-24 from [0, 1) for each place. It depends only on the three integers, on any GPU.
+
+    The generator is Philox4x32-10. Four neighbouring columns share one call of it.
+
+    Args:
+        seed: Take it from an array with `tile.read`, or else each new seed compiles a new kernel.
+        row: An integer, or a tile of them.
+        column: A tile of integers, such as `tile.arange` gives.
+
+    Example:
+        >>> from samebits import tile
+        >>> @tile.kernel
+        ... def noise(out):
+        ...     rows, columns = tile.grid(rows=out.shape[0], columns=out.shape[1])
+        ...     tile.store(out[rows, columns], tile.random(0, tile.arange(rows), tile.arange(columns)))
+        >>> noise(out := np.zeros((1, 2), np.float32), gpu="h100")
+        >>> out
+        array([[0.39904642, 0.88052016]], dtype=float32)
+    """
+    return elementwise("random", seed, row, column)
+
+
 def where(mask: Tile, x: Tile | float, y: Tile | float) -> Tile:
     """Choose each element from x or y, as `torch.where` does.
 

@@ -10,7 +10,7 @@ from samebits.base.errors import BadValue
 from samebits.base.wording import printable
 from samebits.formats.format import Format
 from samebits.tile.language.expressions import Expression, variables
-from samebits.tile.language.ir import EndOp, Line, StoreOp, TileOp, is_long
+from samebits.tile.language.ir import EndOp, Line, MmaOp, ReduceOp, StoreOp, TileOp, is_long
 
 ArrayLayout: TypeAlias = Literal["row_major", "column_major", "strided"]
 AnyOp = TypeVar("AnyOp", bound=TileOp)
@@ -69,6 +69,11 @@ class Program:
     def has_long_rows(self) -> bool:
         """Whether its blocks are long ones. Each row of its tiles is then spread over 32 lanes, and not 4."""
         return any(is_long(op.shape[1]) for op in self.ops)
+
+    @functools.cached_property
+    def is_pointwise(self) -> bool:
+        """Whether it has no product and no reduction. No bit then depends on which thread holds which element."""
+        return not any(isinstance(op, MmaOp | ReduceOp) for op in self.ops)
 
     @functools.cached_property
     def bands(self) -> frozenset[tuple[Any, ...]]:

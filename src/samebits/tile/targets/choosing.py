@@ -38,7 +38,7 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     ]
     if target.nvidia:
         schedules.sort(key=partial(Estimate(program, target, shapes).cycles, most_stages=facts.most_stages))
-        if not stages and program.grid.columns is not None:
+        if not stages:
             schedules.insert(0, _WITH_NO_PRODUCTS)
     else:
         schedules.sort(key=partial(_rough_cost, target, extents(program, shapes)))

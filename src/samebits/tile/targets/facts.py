@@ -26,7 +26,7 @@ class CdnaGeneration(NamedTuple):
 _DATA = packaged.toml("tile/targets/facts.toml")
 CHECKED_ON: list[str] = _DATA["checked_on"]
 INSTRUCTIONS = {name: InstructionFacts(**table) for name, table in _DATA["instructions"].items()}
-WGMMA_REGISTERS: dict[int, tuple[int, int]] = {int(warps): pair for warps, pair in _DATA["wgmma_registers"].items()}
+WGMMA_REGISTERS: dict[int, list[list[int]]] = {int(warps): x for warps, x in _DATA["wgmma_registers"].items()}
 CDNA = {name: CdnaGeneration(**table) for name, table in _DATA["cdna"].items()}
 METAL_LIMITS: dict[str, int] = _DATA["metal"]
 COSTS: dict[str, float] = _DATA["costs"]

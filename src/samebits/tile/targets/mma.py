@@ -7,9 +7,9 @@ import numpy as np
 from samebits.perf import banks
 from samebits.perf.chips import limits
 from samebits.perf.occupancy import most_registers
-from samebits.tile.compiler.placement import Fetch
+from samebits.tile.compiler.placement import Fetch, with_inlined
 from samebits.tile.compiler.schedule import Schedule
-from samebits.tile.language.ir import LoadOp, LoopOp, MemoryOp, MmaOp, StageOp, StoreOp, TileOp, is_long
+from samebits.tile.language.ir import LONG_RUN, LoopOp, MmaOp, ReduceOp, StageOp, StoreOp
 from samebits.tile.language.program import Program
 from samebits.tile.targets.nvidia import NvidiaEmitter, instruction_k, ptx_types
 
@@ -40,6 +40,21 @@ class MmaEmitter(NvidiaEmitter):
     def __init__(self, program: Program, schedule: Schedule, shared_limit: int) -> None:
         super().__init__(program, schedule, shared_limit)
         self.check_room(most_registers(limits("sm_80"), self.threads))
+        self.has_runs = program.has_long_rows or self._may_choose_runs()
+
+    def warps_down(self) -> int:
+        rows, warps = self.schedule.rows, self.schedule.warps
+        return warps if self.program.is_pointwise and rows % (self.slab * warps) == 0 else super().warps_down()
+
+    def _may_choose_runs(self) -> bool:
+        """Whether a thread may hold runs of eight columns in place of a product's two, and will store them whole."""
+        wide = [op for op in self.program.ops if op.shape[1] != 1]
+        stores = [op for op in wide if isinstance(op, StoreOp)]
+        fits = all(self.counts(op)[1] % LONG_RUN == 0 for op in wide)
+        return self.program.is_pointwise and fits and all(map(self.is_aligned, stores))
+
+    def layout(self) -> list[str]:
+        return super().layout() or ([f"#define RUN {LONG_RUN}"] if self.has_runs else [])
 
     def shared_type(self, stage: StageOp) -> str:
         panels = self.panels[stage]
@@ -52,21 +67,19 @@ class MmaEmitter(NvidiaEmitter):
                 # No warp waits for another, so one whose rows are all past the grid may leave.
                 self.write(f"if (grid.row + warp >= {self.integer(self.program.grid.rows)}) continue;")
             self.compute()
+            if not (self.schedule.persistent or self.folded()):
+                self.write("break;  // so the compiler keeps nothing in registers for a next tile")
 
-    def _in_runs(self, op: MemoryOp) -> bool:
-        """Whether a load or a store can move 16 bytes at once."""
-        array = self.program.arrays[op.window.array]
-        is_aligned = array.aligned and array.layout == "row_major"
-        return is_aligned and is_long(op.shape[1]) and op.window.ranges[-1].start == 0
-
-    def define(self, op: TileOp, source: TileOp | None) -> None:
-        if not (source is op and isinstance(op, LoadOp) and self._in_runs(op)):
-            return super().define(op, source)
-        arguments = f"{self.name_of(op)}, {self.array(op.window.array)}, {self.places(op)}"
-        return self.write(f"{self.declaration(op)};", f"load_runs({arguments});")
+    def reduce(self, op: ReduceOp) -> None:
+        """The compiler would keep a long tile's widened values for its next use, in twice the registers."""
+        super().reduce(op)
+        read = dict.fromkeys(x for each in with_inlined(self.program, op.inputs[0]) for x in (each, *each.inputs))
+        for x in (x for x in read if x in self.held and self.packed(x) and self.program.has_long_rows):
+            if self.program.position[self.program.users[x][-1]] > self.program.position[op]:
+                self.write(f"keep_packed({self.name_of(x)});")
 
     def store(self, op: StoreOp) -> None:
-        if not self._in_runs(op):
+        if not (self.has_runs and self.is_aligned(op)):
             return super().store(op)
         call = "store_runs<{}, {}>".format(*self.counts(op))
         return self.write_call(

@@ -100,7 +100,8 @@ class Target(NamedTuple):
                 raise Unavailable(f"{self.architecture} multiplies {listed(self.formats)}, not {op.element}")
         schedule = schedule if schedule.order else replace(schedule, order=self._default_order(schedule))
         if self.nvidia:
-            has_loader = self.instruction == "wgmma" and not program.has_long_rows
+            is_simple = program.has_long_rows or (program.is_pointwise and schedule.blocks == 1)
+            has_loader = self.instruction == "wgmma" and not is_simple
             return (WgmmaEmitter if has_loader else MmaEmitter)(program, schedule, self.shared_limit)
         if self.architecture == METAL:
             return MetalEmitter(placement.with_held_operands(program), schedule, self.shared_limit)

@@ -83,7 +83,10 @@ class WgmmaEmitter(NvidiaEmitter):
         self._running: list[_Running] = []
         self._overlapped: list[str] = []  # the tiles computed while a product runs, which must stay before its wait
         self._promotions = {op: total for op in program.of_kind(MmaOp) if (total := self._promotion(op))}
-        self.loader_registers, self.own_registers = WGMMA_REGISTERS[schedule.warps]
+        shares = WGMMA_REGISTERS[schedule.warps][: None if program.grid.columns is None else 1]
+        self.loader_registers, self.own_registers = next(
+            (x for x in shares if x[1] >= self.registers_needed), shares[-1]
+        )
         self.threads += 128 if self.loader_registers else 32
         # Warps trade registers once they run, so each thread must start with its share of the total.
         registers = 128 * self.loader_registers + 32 * schedule.warps * self.own_registers
@@ -94,7 +97,7 @@ class WgmmaEmitter(NvidiaEmitter):
     def _allocate(self) -> None:
         """Add the buffers for TMA stores, as many as fit, and the barriers to shared memory."""
         schedule = self.schedule
-        stores = (op for op in self.program.of_kind(StoreOp) if self.in_pairs(op) and self.packed(op))
+        stores = (op for op in self.program.of_kind(StoreOp) if self.is_aligned(op) and self.packed(op))
         self._tma_stores = {op: Panels.of(16, 2 * length_of(op.shape[1], schedule), schedule) for op in stores}
         barriers = 16 * sum(ring.depth(schedule) for ring in self.rings)
         wanted = sum(self.counts(op)[0] // 2 * each.length // each.width for op, each in self._tma_stores.items())

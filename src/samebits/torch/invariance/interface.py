@@ -1,5 +1,6 @@
 """Stand in for transformers' own `sdpa` or `eager` attention, either of which hides where a sequence starts."""
 
+import functools
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -9,9 +10,9 @@ import torch
 
 from samebits.tile.launches import shortcuts
 from samebits.torch.invariance import attention, masks, operators
+from samebits.torch.invariance.autograd import needs_gradient
+from samebits.torch.invariance.operators import SDPA
 from samebits.torch.invariance.run import Invariance
-
-SDPA = "scaled_dot_product_attention"
 
 
 @dataclass
@@ -87,10 +88,12 @@ def attend(
             positions = _positions(this_pass, queries[2]) if slides else None
             this_pass.described[like_this] = mask, masks.described(seen, queries[2], keys, q.dtype, positions)
         _, described = this_pass.described[like_this]
-        call = shortcuts.Call(settings, (q, k, v, *described))
-        return call.result(lambda: attention.attend(q, k, v, described, *settings, tokens_first=True))
+        compute = functools.partial(attention.attend, q, k, v, described, *settings, dropout, seeds, tokens_first=True)
+        if dropout or needs_gradient((q, k, v)):
+            return compute()
+        return shortcuts.Call(settings, (q, k, v, *described)).result(compute)
 
-    tensors = [x for x in (q, k, v, mask) if x is not None]
+    tensors, seeds = [x for x in (q, k, v, mask) if x is not None], attention.seeds_for(q, dropout)
     return operators.computed(run, SDPA, tensors, ours, lambda: theirs()[0]), None
 
 

@@ -45,9 +45,7 @@ def described(mask: Any, queries: int, keys: int, dtype: Any, positions: Any = N
         bias = mask.masked_fill(mask < MASKED, -math.inf)
     shape = len(mask), queries, keys
     is_seen, is_plain = (bias != -math.inf).any(1).expand(shape), (bias == 0).all(1).expand(shape)
-    first, end = _extent(is_seen)
-    plain, plain_end = _extent(is_plain)
-    plain_end = plain_end.masked_fill(is_plain.sum(-1) < plain_end - plain, 0)  # a stretch with a hole needs its mask
+    first, plain, plain_end, end = _bounds(is_seen, is_plain)
     ranges = [_least(first), -_least(-plain), _least(plain_end), -_least(-end)]
 
     if positions is None:
@@ -58,6 +56,21 @@ def described(mask: Any, queries: int, keys: int, dtype: Any, positions: Any = N
         anchors = _within_a_group((end - 1 - positions).gather(1, last_query)[:, 0])
     bias = bias.expand(*mask.shape[:2], queries, keys)
     return Keys(bias, torch.stack(ranges, -1).int(), anchors.int(), positions is not None)
+
+
+def ranges_of_keys(ranges: Any, queries: int, keys: int) -> Any:
+    """Turn four keys for each band of queries into four queries for each band of keys, for the backward pass."""
+    starts = torch.arange(0, keys, BAND, device=ranges.device)[:, None]
+    ends, (first, plain, plain_end, end) = (starts + BAND).clamp(max=keys), ranges[:, None].unbind(-1)
+    bands = _bounds((first < ends) & (starts < end), (plain <= starts) & (ends <= plain_end))
+    return (torch.stack(bands, -1) * BAND).clamp(max=queries).int()
+
+
+def _bounds(is_seen: Any, is_plain: Any) -> tuple[Any, Any, Any, Any]:
+    """Return for each row the first column that it sees, the first and the end of its plain ones, and the end."""
+    (first, end), (plain, plain_end) = _extent(is_seen), _extent(is_plain)
+    has_a_hole = is_plain.sum(-1) < plain_end - plain  # and so needs its mask
+    return first, plain, plain_end.masked_fill(has_a_hole, 0), end
 
 
 def _extent(chosen: Any) -> tuple[Any, Any]:

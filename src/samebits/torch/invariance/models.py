@@ -11,7 +11,8 @@ from unittest import mock
 import torch
 
 from samebits.ops.base.numbers import MASKED
-from samebits.torch.invariance.interface import SDPA, Pass, attend, passes, window_of
+from samebits.torch.invariance.interface import Pass, attend, passes, window_of
+from samebits.torch.invariance.operators import SDPA
 from samebits.torch.invariance.run import Invariance, current, may_wait
 from samebits.torch.keys import is_invariant_here
 from samebits.torch.patches import Patches

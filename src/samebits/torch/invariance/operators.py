@@ -4,26 +4,27 @@ The kernels stand under a dispatch key of our own, above autograd, which only a 
 threads and all later code are untouched, and an operator that is invariant as it is never enters Python.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
 
 from samebits.base.once import once
 from samebits.tile.launches import shortcuts
 from samebits.torch.building import is_building_a_model
-from samebits.torch.invariance import attention, products, rows
-from samebits.torch.invariance.run import Invariance, Uncovered, current
-from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is_invariant_here, without_autocast
+from samebits.torch.invariance import attention, embedding, products, rows
+from samebits.torch.invariance.autograd import needs_gradient
+from samebits.torch.invariance.run import Invariance, Uncovered, current, ourselves
+from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is_invariant_here
 from samebits.torch.mode import open_mode
 from samebits.torch.simulation import places
 
-KERNELS: dict[str, Callable[..., Any]] = {
+SDPA, _EMBEDDING = "scaled_dot_product_attention", "embedding_dense_backward"
+_MASK_GRADIENT = "attention's mask needs a gradient, so its backward pass was left to PyTorch, and may not repeat"
+_IN_BOTH_PASSES: dict[str, Callable[..., Any]] = {
     "linear": products.linear,
     "mm": products.mm,
     "mm.dtype": products.mm,
@@ -33,8 +34,12 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "dot": products.dot,
     "addmm": products.addmm,
     "baddbmm": products.baddbmm,
+    _EMBEDDING: embedding.gradient,
+}
+"""A backward pass leaves the others to PyTorch, whose kernels for them repeat."""
+KERNELS: dict[str, Callable[..., Any]] = _IN_BOTH_PASSES | {
     "_grouped_mm": products.grouped_mm,
-    "scaled_dot_product_attention": attention.scaled_dot_product_attention,
+    SDPA: attention.scaled_dot_product_attention,
     "layer_norm": rows.layer_norm,
     "rms_norm": rows.rms_norm,
     "softmax.int": functools.partial(rows.softmax, False),
@@ -78,10 +83,14 @@ def key() -> SpareKey:
     return found
 
 
+def is_backward() -> bool:
+    """Whether this thread is computing gradients, and not a checkpoint's forward pass."""
+    return bool(torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled())
+
+
 def is_for_the_gpu(run: Invariance, name: str, tensors: Sequence[Any]) -> bool:
-    """Whether a call is part of a forward pass on the GPU, be that real or reproduced."""
-    is_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
-    if is_backward or not tensors or not all(x.numel() and not x.is_meta for x in tensors):
+    """Whether a call runs on the GPU, be that real or reproduced."""
+    if not tensors or not all(x.numel() and not x.is_meta for x in tensors):
         return False
     if not tensors[0].is_cpu:
         return True
@@ -94,15 +103,16 @@ def is_for_the_gpu(run: Invariance, name: str, tensors: Sequence[Any]) -> bool:
 
 
 def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[[], Any], stock: Any) -> Any:
-    """Return our result with the gradient of PyTorch's, or else PyTorch's result with a warning.
+    """Return our result, or else PyTorch's with a warning.
 
     Args:
         ours: Computes the result. It may raise `Uncovered`, or return NotImplemented if PyTorch may go on in silence.
         stock: Computes PyTorch's result.
     """
+    has_our_gradient = _has_our_gradient(name, tensors)
     try:
         _check_plain(tensors)
-        with ourselves(), torch.no_grad(), without_autocast():
+        with ourselves(), torch.set_grad_enabled(has_our_gradient and torch.is_grad_enabled()):
             result = ours()
     except Uncovered as reason:
         with key().excluded():
@@ -112,21 +122,15 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
     if result is NotImplemented:
         return stock()
     run.operators[name] += 1
-    if _needs_gradient(tensors):
+    if not has_our_gradient:
         with ourselves():
             values, result = result, stock()
             result.data.copy_(values)  # which autograd does not count as a change
+        if name == SDPA:
+            result.register_hook(lambda _: run._warn(_MASK_GRADIENT))
     if places.is_on_gpu(tensors[0]):  # on a simulated one
         places.put_on_gpu(result)
     return result
-
-
-@contextlib.contextmanager
-def ourselves() -> Iterator[None]:
-    """Keep our own work from this key and from any mode. Outside the kernels it is exact on every device."""
-    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-    with key().excluded(), modes, torch._C.DisableTorchFunction():
-        yield
 
 
 def is_plain_inference() -> bool:
@@ -141,13 +145,16 @@ def _is_traced() -> bool:
     return forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
-def _needs_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+def _has_our_gradient(name: str, tensors: Sequence[Any]) -> bool:
+    """We have none for attention's mask, or for an embedding's gradient."""
+    return not needs_gradient(tensors[3:] if name == SDPA else tensors if name == _EMBEDDING else [])
 
 
 def _check_plain(tensors: Sequence[Any]) -> None:
     if _is_traced():
         raise Uncovered("forward-mode derivatives and torch.jit.trace are not covered")
+    if torch._C._are_functorch_transforms_active() and needs_gradient(tensors):
+        raise Uncovered("the gradients of torch.func are not covered")
     for x in tensors:
         is_special = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_nested
         if is_special or x.layout != torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(x):
@@ -180,6 +187,8 @@ def _replaced(name: str, operator: Any, keys: Any, call: shortcuts.Call, args: A
         return operator.redispatch(keys.remove(key().key), *args, **kwargs)
 
     run, tensors, short = current(), [x for x in args if isinstance(x, torch.Tensor)], name.partition(".")[0]
+    if is_backward() and name not in _IN_BOTH_PASSES:
+        return stock()
     if not run or is_autocast_pending(operator.name(), keys) or not is_for_the_gpu(run, short, tensors):
         return stock()
     if name in REWRITTEN:
@@ -188,6 +197,8 @@ def _replaced(name: str, operator: Any, keys: Any, call: shortcuts.Call, args: A
     if not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return stock()
     ours = functools.partial(KERNELS[name], *args, **kwargs)
-    if not (_needs_gradient(tensors) or keys.has(torch._C.DispatchKey.Python)):
+    if name == SDPA and len(args) > 4 and args[4]:
+        ours = functools.partial(ours, seeds=attention.seeds_for(args[0], args[4]))
+    elif not (needs_gradient(tensors) or keys.has(torch._C.DispatchKey.Python)):
         ours = functools.partial(call.watched, ours)
     return computed(run, short, tensors, ours, stock)

@@ -1,5 +1,7 @@
 """Matrix products, in which each output is one chain over K, whatever the other sizes."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +10,10 @@ from samebits.formats.format import as_format
 from samebits.gemm.products import mma
 from samebits.kernels import products as released
 from samebits.kernels.invariant.products import EXPERT_ROWS, float32_gemm, grouped_gemm
+from samebits.tile.launches import shortcuts
 from samebits.tile.launches.interpreter import unit_for
-from samebits.torch.invariance.run import Uncovered, launch, running
+from samebits.torch.invariance.autograd import differentiated, needs_gradient
+from samebits.torch.invariance.run import Uncovered, launch, ourselves, running
 
 _UNIT_DEPTH = 64
 
@@ -18,6 +22,30 @@ def product(a: Any, b: Any, bias: Any = None, dtype: Any = None) -> Any:
     """Return a @ b + bias, rounded once, for two matrices or two batches of them. The bias is a vector."""
     if a.ndim != b.ndim or a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2] or a.dtype != b.dtype:
         raise Uncovered("its operands do not match")
+    if not needs_gradient((a, b, bias)):
+        return _product(a, b, bias, dtype)
+    return differentiated(lambda *given: (shortcuts.called(_product, *given, dtype), (a, b)), _gradients, a, b, bias)
+
+
+def _gradients(wanted: Sequence[bool], upstream: Any, a: Any, b: Any) -> list[Any]:
+    """A product's gradients are products too. The bias's is PyTorch's sum, which repeats."""
+    with ourselves():
+        rounded = upstream.to(a.dtype)
+        found = [
+            _product_like(a, rounded, b.mT) if wanted[0] else None,
+            _product_like(b, a.mT, rounded) if wanted[1] else None,
+        ]
+    return [*found, upstream.flatten(0, -2).sum(0) if wanted[2] else None]
+
+
+def _product_like(operand: Any, x: Any, y: Any) -> Any:
+    """Return x @ y in an operand's layout, so that autograd need not copy it."""
+    if operand.stride(-2) == 1 != operand.stride(-1):
+        return _product_like(operand.mT, y.mT, x.mT).mT
+    return product(x, y) if needs_gradient((x, y)) else shortcuts.called(_product, x, y, None, None)
+
+
+def _product(a: Any, b: Any, bias: Any, dtype: Any) -> Any:
     out = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype or a.dtype)
     if a.dtype != torch.float32 and not a.is_cpu:
         launch(released.gemm, a, b, out, bias, None)
@@ -99,6 +127,21 @@ def grouped_mm(a: Any, b: Any, ends: Any = None, bias: Any = None, dtype: Any = 
         raise Uncovered("only rows that are sorted by expert are covered, with no bias or change of type")
     if a.dtype != b.dtype or a.shape[1] != b.shape[1] or ends.shape != b.shape[:1]:
         raise Uncovered("its operands do not match")
+    return differentiated(lambda *_: (_grouped(a, b, ends), (a, b, ends)), _grouped_gradients, a, b)
+
+
+def _grouped_gradients(wanted: Sequence[bool], upstream: Any, a: Any, b: Any, ends: Any) -> list[Any]:
+    """Each expert's matrix takes a launch, and the host must wait to learn how many rows it had."""
+    with ourselves():
+        d_a, d_b = grouped_mm(upstream, b.mT, ends) if wanted[0] else None, None
+        if wanted[1]:
+            owners = (slice(start, max(start, end)) for start, end in itertools.pairwise([0, *ends.tolist()]))
+            parts = (product(upstream[own].T, a[own]) if len(a[own]) else b.new_zeros(b[0].T.shape) for own in owners)
+            d_b = torch.stack(list(parts)).mT
+    return [d_a, d_b]
+
+
+def _grouped(a: Any, b: Any, ends: Any) -> Any:
     if a.dtype != torch.float32 and not a.is_cpu:
         return in_one_launch(a, b, ends)
     out, start = a.new_zeros((len(a), b.shape[2])), 0

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from samebits.base.wording import amount, listed
 from samebits.kernels.invariant import VERSION
+from samebits.torch.keys import without_autocast, without_invariant
 
 
 class InvarianceWarning(UserWarning):
@@ -87,9 +89,21 @@ def running() -> Invariance:
     return run
 
 
+@contextlib.contextmanager
+def ourselves() -> Iterator[None]:
+    """Keep our own work from `invariant`, autocast and any mode. Outside the kernels it is exact on every device."""
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    with without_invariant(), without_autocast(), modes, torch._C.DisableTorchFunction():
+        yield
+
+
+def gpu_for(x: Any) -> str | None:
+    """Return the `gpu` argument of a kernel that is to run where x is."""
+    return running().gpu if x.is_cpu else None
+
+
 def launch(kernel: Any, first: Any, *others: Any) -> None:
-    """Run a tile program where its tensors are."""
-    kernel(first, *others, gpu=running().gpu if first.is_cpu else None)
+    kernel(first, *others, gpu=gpu_for(first))
 
 
 def may_wait() -> bool:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from samebits.torch import moving
 from samebits.torch.invariance import operators
-from samebits.torch.invariance.run import current, may_wait
+from samebits.torch.invariance.run import current, may_wait, ourselves
 from samebits.torch.keys import INVARIANT_KEY, has_kernel
 
 # These compare, select or draw, or sum over the whole batch, where there is nothing for a sequence to keep.
@@ -24,7 +24,22 @@ _HARMLESS = moving.names(
     """
 )
 _ELEMENTWISE = moving.names("gelu glu leaky_relu hardswish hardtanh log_sigmoid_forward _prelu_kernel polar")
+# These add with atomics. In a backward pass, any other operator repeats as it is.
+_RACING = moving.names(
+    """
+    convolution_backward index_add scatter_add scatter_reduce index_reduce put _ctc_loss_backward
+    _embedding_bag_backward _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention_backward upsample_linear1d_backward upsample_bilinear2d_backward
+    upsample_bicubic2d_backward upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward
+    _upsample_bicubic2d_aa_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward avg_pool3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward max_pool3d_with_indices_backward
+    fractional_max_pool2d_backward fractional_max_pool3d_backward grid_sampler_2d_backward grid_sampler_3d_backward
+    cudnn_grid_sampler_backward reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    """
+)
 _OPTIMISERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_amp_")
+_RACES = "may add gradients with atomics, which do not repeat; call torch.use_deterministic_algorithms(True)"
 _OTHER_SPACES = ("prim", "prims", "profiler", "samebits")  # these compute nothing, or are invariant by design
 _WHOLE_IN_FLOAT32 = 2**24
 
@@ -66,11 +81,15 @@ def _watched(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with operators.key().excluded():
         result = operator.redispatch(keys.remove(operators.key().key), *args, **kwargs)
     run, name = current(), operator.overloadpacket.__name__
+    is_backward = operators.is_backward() or "_backward" in name  # the name tells under `create_graph`
+    if is_backward and (name.removesuffix("_") not in _RACING or torch.are_deterministic_algorithms_enabled()):
+        return result
     floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point()]
     if run and operators.is_for_the_gpu(run, name, floats):
-        with operators.ourselves():
+        with ourselves():
             if moving.computes(operator, args, kwargs, result) and not _is_exact(name, args, result):
-                run._warn(f"{operator.__name__.removesuffix('.default')} has no invariant kernel")
+                gap = _RACES if is_backward else "has no invariant kernel"
+                run._warn(f"{operator.__name__.removesuffix('.default')} {gap}")
     return result
 
 
@@ -80,4 +99,9 @@ def _is_exact(name: str, args: Sequence[Any], result: Any) -> bool:
         return True
     if name == "cumsum" and result.dtype == torch.float32 and may_wait():
         return bool(((args[0] == args[0].round()) & (args[0] >= 0) & (result < _WHOLE_IN_FLOAT32)).all())
+    if name in ("scatter_add", "scatter_add_"):
+        _, dim, index, _ = args
+        if not index.ndim or index.shape[dim] == 1:
+            return True
+        return may_wait() and bool(index.sort(dim).values.diff(dim=dim).all())
     return name in ("index_add", "index_add_") and may_wait() and args[2].unique().numel() == args[2].numel()

@@ -2,32 +2,7 @@
 
 #include "nvidia.cuh"
 
-// Long rows of an aligned array move 16 bytes at a time. Such a piece lies wholly inside the array, or wholly outside.
-
-template <class Format, int N, int UNIT> INLINE uint4 piece_at(const Array<Format, N, UNIT>& array, Place<N> place) {
-  return array.has(place) ? *reinterpret_cast<const uint4*>(array.address(place)) : uint4{0, 0, 0, 0};
-}
-
-template <int R, int C, class Format, int N, int UNIT, class Where>
-INLINE void load_runs(Packed<Format, R, C>& tile, const Array<Format, N, UNIT>& array, Where place) {
-  UNROLLED for (int c = 0; c < C; c += 8) UNROLLED for (int r = 0; r < R; r++) {
-    const uint4 found = piece_at(array, place(r, c));
-    unsigned* to = tile.at[r] + c / 2;
-    to[0] = found.x, to[1] = found.y, to[2] = found.z, to[3] = found.w;
-  }
-}
-
-template <int R, int C, class Format, int N, int UNIT, class Where>
-INLINE void load_runs(Tile<float, R, C>& tile, const Array<Format, N, UNIT>& array, Where place) {
-  constexpr int BITS = 8 * sizeof(*array.data), IN_A_WORD = 32 / BITS;
-  UNROLLED for (int c = 0; c < C; c += 4 * IN_A_WORD) UNROLLED for (int r = 0; r < R; r++) {
-    const uint4 found = piece_at(array, place(r, c));
-    const unsigned words[] = {found.x, found.y, found.z, found.w};
-    UNROLLED for (int i = 0; i < 4 * IN_A_WORD; i++) tile.at[r][c + i] =
-        Format::value(words[i / IN_A_WORD] >> i % IN_A_WORD * BITS);
-  }
-}
-
+// Runs of eight columns are stored 16 bytes at a time. Such a piece lies wholly inside an aligned array, or outside.
 template <int R, int C, class Format, int N, int UNIT, class Where, class F>
 INLINE void store_runs(const Array<Format, N, UNIT>& array, Where place, F value) {
   constexpr int IN_A_WORD = 4 / sizeof(*array.data);
@@ -40,6 +15,11 @@ INLINE void store_runs(const Array<Format, N, UNIT>& array, Where place, F value
     const uint4 piece{words[0], words[1], words[2], words[3]};
     if (array.has(place(r, c))) *reinterpret_cast<uint4*>(array.address(place(r, c))) = piece;
   }
+}
+
+// The values stay the same, but the compiler cannot tell.
+template <class Format, int R, int C> INLINE void keep_packed(Packed<Format, R, C>& tile) {
+  UNROLLED for (int c = 0; c < C / 2; c++) UNROLLED for (int r = 0; r < R; r++) asm volatile("" : "+r"(tile.at[r][c]));
 }
 
 // The place is the tile's corner. An aligned array's lines are whole pieces of 16 bytes.

@@ -3,6 +3,7 @@
 INLINE int maximum(int x, int y) { return x > y ? x : y; }
 INLINE int minimum(int x, int y) { return x < y ? x : y; }
 INLINE int magnitude(int x) { return x < 0 ? -x : x; }
+INLINE unsigned high_product(unsigned x, unsigned y) { return unsigned(decltype(sizeof(0))(x) * y >> 32); }
 INLINE float magnitude(float x) { return from_bits(to_bits(x) & 0x7fffffff); }
 
 // Each choice is between values that are there already, so that it compiles to no branch.

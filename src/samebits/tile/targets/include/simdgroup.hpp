@@ -33,6 +33,8 @@ INLINE unsigned short to_half(float x) { return as_type<unsigned short>(half(x))
 #include "indices.hpp"
 #include "scalars.hpp"
 
+#include "random.hpp"
+
 template <class Format> INLINE float rounded(float x) { return Format::value(Format::word(x)); }
 
 // A row-major array of signed words.

@@ -2,6 +2,7 @@
 // CLUSTER_ACROSS and FOLDED. Its target's header defines the formats, and which elements a thread holds.
 
 #include "indices.hpp"
+#include "random.hpp"
 
 // A value for each of a thread's rows r and columns c.
 #define EACH [&](int r, int c) __attribute__((always_inline))
@@ -92,7 +93,7 @@ template <class Format, int R, int C> struct Packed {
     UNROLLED for (int c = 0; c < C; c += 2) UNROLLED for (int r = 0; r < R; r++) at[r][c / 2] =
         pair<Format>(value(r, c), value(r, c + 1));
   }
-  INLINE float operator()(int r, int c) const { return Format::value(at[r][c / 2] >> c % 2 * 16); }
+  INLINE float operator()(int r, int c) const { return Format::value(at[R > 1 ? r : 0][c / 2] >> c % 2 * 16); }
 };
 
 template <int R, int C, class Join, class F> INLINE Tile<float, R, 1> reduced(Join join, F value) {
