@@ -97,8 +97,8 @@ def test_generate_gives_the_logits_that_a_trainer_computes(name, cache):
     with sb.torch.invariant():
         made = model.generate(x, attention_mask=mask[:, :120], cache_implementation=cache, **options)
         trained = model(made.sequences, attention_mask=mask).logits[:, 119:-1].float()
+        trained.square().mean().backward()
     sb.testing.assert_bits_equal(torch.stack(made.logits, 1), trained.detach())
-    trained.square().mean().backward()
     assert model.lm_head.weight.grad.isfinite().all()
 
 

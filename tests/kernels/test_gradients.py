@@ -72,6 +72,9 @@ def test_a_products_gradients_are_products_in_their_operands_layouts():
         ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
         ("silu", F.silu),
         ("sigmoid", torch.sigmoid),
+        (tile.relu, F.relu),
+        (lambda x: x * tile.sigmoid(1.702 * x), lambda x: x * torch.sigmoid(1.702 * x)),
+        (lambda x: tile.sqrt(tile.maximum(x - 0.01, 0)), lambda x: (x - 0.01).clamp(min=0).sqrt()),
         (
             lambda x: tile.where(x > 1, tile.sqrt(x), x / (2 + abs(x))),
             lambda x: torch.where(x > 1, x.clamp(min=1).sqrt(), x / (2 + x.abs())),
@@ -80,7 +83,7 @@ def test_a_products_gradients_are_products_in_their_operands_layouts():
     ],
 )
 def test_an_activations_slope_at_every_scale(ours, exact):
-    x = torch.cat([torch.linspace(-9, 9, 145), torch.tensor([-6e4, -200, 200, 6e4])]).half()[:, None].requires_grad_()
+    x = torch.cat([torch.linspace(-12, 12, 193), torch.tensor([-6e4, -200, 200, 6e4])]).half()[:, None].requires_grad_()
     gemm(x, x.new_ones(1, 1), activation=ours, out_dtype="fp32", gpu="h100").sum().backward()
     exact(wide := x.detach().double().requires_grad_()).sum().backward()
     torch.testing.assert_close(x.grad.double(), wide.grad, rtol=2**-10, atol=1e-5)
@@ -172,6 +175,18 @@ def test_a_recording_replays_both_passes(tmp_path):
     found = sb.replay(tmp_path / "run.safetensors")
     assert str(found).startswith("same: every bit")
     assert "sb.kernels.attention_backward" in found.operators
+
+
+def test_a_float32_bias_gets_a_gradient_beyond_the_operands_range():
+    (a, b), (bias,) = leaves((64, 8), (8, 8), dtype=torch.float16), leaves((8,), dtype=torch.float32)
+    gemm(a, b, bias=bias, out_dtype="fp32", gpu="h100").backward(torch.full((64, 8), 2.0**-30))
+    assert bias.grad.tolist() == [2.0**-24] * 8
+
+
+def test_a_call_that_autograd_cannot_follow_warns():
+    (x,), table = leaves((1, 1, 9, 8)), np.ones((9, 4), np.float32)
+    with pytest.warns(UserWarning, match="the result has no gradient"):
+        rotary(x, table, table, gpu="h100")
 
 
 def test_what_has_no_derivative_says_so():

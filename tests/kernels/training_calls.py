@@ -61,6 +61,8 @@ def calls(scale=1):
         "dropout": backward("bf16", 64, 30 + m, 70, dropout=0.2),
         "wide": backward("bf16", 256, 30 + m, 70, is_causal=True),
     }
+    masked = passes["masked"][0].arguments
+    of_bias = [*masked[:4], *masked[5:9], empty("fp16", 2, 2, 66 + m, 300), masked[-1]]
     heads, tall = [some("bf16", 1, 2, 130 + m, 64) for _ in "qkv"], 600 + m
     kept = [empty("bf16", 1, 2, 1, 130 + m, 64), None, None, forward.Form(64, 64, 0.1, 0.0, True, 0.2)]
     kept += [empty("fp32", 1, 2, 1, 130 + m), np.int32([[5, 6]])]
@@ -83,6 +85,7 @@ def calls(scale=1):
             flash.attention, [*heads, np.zeros_like(heads[0]), 64, True, empty("fp32", 1, 2, 130 + m)], (3, 6)
         ),
         "forward": Call(forward.attention, [*heads, None, None, None, *kept], (6, 10)),
+        "bias": Call(attention.bias_gradient, of_bias, (8,)),
         "merged": Call(forward.merged_log_sums, sums, (2,)),
         "means": Call(attention.mean_gradients, [*heads[:2], empty("fp32", 1, 2, 130 + m)], (2,)),
         "layer norm": Call(rows.norm_gradient, layer_norm, (5, 6, 7, 8)),

@@ -148,7 +148,7 @@ def test_ties_go_to_the_first():
         (lambda x: x.var(-1), "var.correction has no invariant kernel"),
         (lambda x: x.index_add(0, torch.tensor([0, 0]), x), "index_add has no invariant kernel"),
         (lambda x: x.double() @ x.double().T, "torch.float64 is not covered"),
-        (lambda x: F.dropout(x, 0.5), "native_dropout has no invariant kernel"),
+        (lambda x: F.dropout(x, 0.5), "native_dropout draws by"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")

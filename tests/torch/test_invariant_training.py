@@ -10,6 +10,8 @@ import samebits as sb
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from tests.kernels.test_gradients import assert_near_exact, leaves, results  # noqa: E402
 
 F, same = torch.nn.functional, sb.testing.assert_bits_equal
@@ -63,6 +65,7 @@ CASES = {
     ),
     "masked": (masked, [(2, 2, 530, 32), (2, 1, 530, 32), (2, 1, 530, 32)]),
     "biased": (biased, [(2, 2, 70, 48), (2, 2, 45, 48), (2, 2, 45, 48)]),
+    "learned mask": (SDPA, [(2, 2, 70, 48), (2, 2, 145, 48), (2, 2, 145, 48), (2, 1, 145)]),
     "wide heads": (SDPA, [(2, 40, 256), (2, 70, 256), (2, 70, 256)]),
     "two groups": (lambda *x: SDPA(*x, enable_gqa=True), [(1, 2, 1, 16), (1, 1, 4200, 16), (1, 1, 4200, 16)]),
 }
@@ -88,28 +91,34 @@ def test_a_cpu_is_certain_of_every_gradient_and_they_change_no_result(name):
 
 def test_the_soft_caps_slope_reaches_the_gradients():
     from samebits.torch.invariance import attention, masks
-    from samebits.torch.invariance.run import Invariance, opened
+    from samebits.torch.invariance.run import ourselves
 
-    with opened(Invariance("h100")):
-        assert_near_exact(
-            lambda *x: attention.attend(*x, masks.Keys(), False, 0.5, 2.0),
-            lambda q, k, v: (2 * (q @ k.mT / 4).tanh()).softmax(-1) @ v,
-            leaves(*[(1, 2, 70, 32)] * 3),
-        )
+    def ours(*inputs):
+        with ourselves():
+            return attention.attend(*inputs, masks.Keys(), False, 0.5, 2.0)
+
+    assert_near_exact(
+        ours,
+        lambda q, k, v: (2 * (q @ k.mT / 4).tanh()).softmax(-1) @ v,
+        leaves(*[(1, 2, 70, 32)] * 3),
+        context=INVARIANT,
+    )
 
 
 def test_attentions_dropout_drops_the_same_weights_in_both_passes():
-    def dropped(q, k, v):
+    def dropped(q, k, v, mask=None):
         with INVARIANT():
             torch.manual_seed(1)
-            with pytest.warns(sb.torch.InvarianceWarning, match="attention has dropout"):
-                return SDPA(q, k, v, dropout_p=0.25)
+            with pytest.warns(sb.torch.InvarianceWarning, match="attention's dropout"):
+                return SDPA(q, k, v, mask, dropout_p=0.25)
 
-    inputs = leaves(*[(2, 2, 150, 32)] * 3)
+    inputs = leaves(*[(2, 2, 150, 32)] * 3, (150, 150))
     shares = (dropped(0 * inputs[0], inputs[1], torch.eye(150).bfloat16().expand(2, 2, -1, -1)) > 0) / 0.75
     assert all(math.isclose(each.mean(), 1, abs_tol=0.02) for each in shares.flatten(0, 1))
     assert len(shares.flatten(0, 1).unique(dim=0)) == 4
-    assert_near_exact(dropped, lambda q, k, v: ((q @ k.mT / 32**0.5).softmax(-1) * shares) @ v, inputs)
+    assert_near_exact(
+        dropped, lambda q, k, v, m: ((q @ k.mT / 32**0.5 + m).softmax(-1) * shares) @ v, inputs, 2, INVARIANT
+    )
 
 
 @pytest.mark.parametrize("name", ["linear", "experts", "mean", "softmax", "layer_norm", "rms_norm"])
@@ -132,15 +141,55 @@ def test_attention_refuses_a_second_derivative():
 
 @pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
 def test_a_backward_pass_that_may_not_repeat_is_named():
-    x, q, bias = leaves((4, 9), (1, 1, 9, 16), (9, 9))
-    with sb.torch.invariant("h100"):
+    (x,) = leaves((4, 9))
+    with INVARIANT():
         x.gather(1, torch.tensor([[0, 1]] * 4)).sum().backward()
-        with pytest.warns(sb.torch.InvarianceWarning, match="scatter_add.* may add gradients with atomics"):
+        torch.nn.utils.clip_grad_norm_([x], 1, foreach=False)
+        with pytest.warns(sb.torch.InvarianceWarning, match="scatter_add.* an order that does not repeat"):
             x.gather(1, torch.tensor([[1, 1]] * 4)).sum().backward()
-        out = SDPA(q, q, q, bias)
-        with pytest.warns(sb.torch.InvarianceWarning, match="mask needs a gradient"):
-            out.sum().backward()
-    assert bias.grad.abs().sum() > 0
+        with pytest.warns(sb.torch.InvarianceWarning, match="nll_loss2d_forward adds with atomics"):
+            F.cross_entropy(x[None], torch.zeros(1, 9, dtype=torch.long))
+        loss = x.softmax(0)[0, 0]
+    with pytest.warns(sb.torch.InvarianceWarning, match="backward was called outside"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_code_without_gradients_by_the_same_kernels(reentrant):
+    def routed(x):
+        with torch.no_grad():
+            chosen, shares = (2 * x).round().topk(2).indices, x.softmax(-1) + x.sum(-1, keepdim=True)
+        return (x * shares).gather(1, chosen)
+
+    x, y = (leaves((200, 8), dtype=torch.float32)[0] for _ in "xy")
+    with INVARIANT():
+        routed(x).sum().backward()
+        checkpoint(routed, y, use_reentrant=reentrant).sum().backward()
+    same(x.grad, y.grad)
+
+
+def test_a_frozen_layer_keeps_no_input():
+    x, weight = leaves((40, 16), (16, 16))
+    with INVARIANT():
+        hidden = x * 1
+        hidden += F.linear(hidden, weight.detach())
+        hidden.sum().backward()
+        with pytest.raises(NotImplementedError, match="no batch of gradients"):
+            torch.autograd.functional.jacobian(lambda x: F.linear(x, weight), x, vectorize=True)
+    assert x.grad.shape == x.shape
+
+
+@pytest.mark.parametrize("name", ["linear", "softmax", "layer_norm", "learned mask", "embedding"])
+def test_checkpoints_on_a_simulated_gpu(name):
+    function, shapes = CASES[name]
+    with INVARIANT():
+        expected = results(function, leaves(*shapes))
+    with sb.torch.simulate("h100"), sb.torch.invariant():
+        found = results(functools.partial(checkpoint, function, use_reentrant=False), leaves(*shapes, device="cuda"))
+        assert all(x.is_cuda for x in found)
+        found = [x.cpu() for x in found]
+    for x, y in zip(found, expected, strict=True):
+        same(x, y)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mixtral"])

@@ -215,3 +215,9 @@ def test_the_plugin_gives_a_suite_a_gpu(tmp_path):
     done = subprocess.run([*line, tmp_path], env=environment, capture_output=True, text=True, check=False)
     assert "1 passed" in done.stdout, done.stdout
     assert "1 normal call emulated as h100" in done.stdout
+
+
+def test_a_histogram_takes_integers_as_on_a_gpu():
+    with sb.torch.simulate("h100", strict=True):
+        counts = torch.histc(torch.tensor([1, 1, 3], device="cuda").int(), 4, 0, 3)
+        assert (counts.tolist(), counts.dtype, counts.is_cuda) == ([0, 2, 0, 1], torch.int32, True)

@@ -32,6 +32,8 @@ def written(activation: object) -> str | None:
     """Return the text for an activation."""
     if activation is None or isinstance(activation, str):
         return activation
+    if name := next((each for each in NAMED if getattr(tile, each) is activation), None):
+        return name
     if not callable(activation):
         raise _refusal(activation)
     if not isinstance(activation, types.FunctionType | functools.partial):  # an object's attributes may change unseen

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -140,6 +141,7 @@ def dropout_add_layer_norm(
     """
     p, eps = _number("p", p), _number("eps", eps)
     if seed is not None and not (is_tensor(seed) or isinstance(seed, np.ndarray)):
+        seed = int(seed) if isinstance(seed, np.integer) else seed
         check_range("seed", seed, 0, _SEEDS - 1)
         seed = x.new_full((1,), seed, dtype=sys.modules["torch"].int32) if is_tensor(x) else np.full(1, seed, np.int32)
     arguments = x, residual, weight, bias, seed, p, eps, gpu
@@ -159,14 +161,19 @@ def _check_flag(name: str, value: object) -> None:
         raise BadType(f"{name} must be True or False, not {value!r:.40}")
 
 
-def _through_torch(gpu: object, *arrays: object) -> bool:
+def _through_torch(gpu: object, *arrays: Any) -> bool:
     """Return whether a call can go through the PyTorch operator. Forward-mode derivatives are refused here."""
-    if not all(map(is_tensor, arrays)):
+    if not (tensors := [x for x in arrays if is_tensor(x)]):
         return False
-    duals = sys.modules["torch"].autograd.forward_ad
-    if getattr(duals, "_current_level", 0) >= 0 and any(duals.unpack_dual(x).tangent is not None for x in arrays):
+    torch = sys.modules["torch"]
+    duals = torch.autograd.forward_ad
+    if getattr(duals, "_current_level", 0) >= 0 and any(duals.unpack_dual(x).tangent is not None for x in tensors):
         no_derivative()
-    return (gpu is None or isinstance(gpu, str)) and _registered()
+    if len(tensors) == len(arrays) and (gpu is None or isinstance(gpu, str)):
+        return bool(_registered())
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        warnings.warn("the result has no gradient, which needs tensors for all arrays and a name for gpu", stacklevel=3)
+    return False
 
 
 def _is_unobserved(*tensors: Any) -> bool:

@@ -9,7 +9,7 @@ def rotary(x: Global, cos: Global, sin: Global, out: Global, is_backward: bool) 
     """Turn each pair by its angle, or for the gradient turn it back.
 
     Args:
-        x: Its axes are the batch, the heads, the two halves, the tokens and a half's features, as are those of `out`.
+        x: A view whose axes are the batch, the heads, the two halves, the tokens and a half's features, like `out`.
         cos: Its axes are the batch, which may have length 1, the tokens and a half's features, as are those of `sin`.
     """
     batch, head, rows, columns = tile.grid(*x.shape[:2], rows=x.shape[3], columns=x.shape[4])

@@ -135,6 +135,13 @@ def _bilinear(mode: Mode, x: Any, size: Any, align_corners: bool, scales: Any) -
     return decompositions._upsample_linear_vec(x, size, align_corners, scales)
 
 
+def _histogram(mode: Mode, x: Any, *args: Any) -> Any:
+    """Only CUDA takes integers, which is how transformers counts its experts' tokens there."""
+    if not mode.takes_all or x.is_floating_point() or x.is_complex():
+        return NotImplemented
+    return torch.histc(x.double(), *args).to(x.dtype)
+
+
 def _recurrent(name: str, mode: Mode, *args: Any, **kwargs: Any) -> Any:
     """A CPU builds these of products and activations, which would pass for reproduced."""
     if mode.takes_all:
@@ -152,6 +159,7 @@ ROUTES: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
     "dropout": _dropout,
     "upsample_bilinear2d.vec": _bilinear,
+    "histc": _histogram,
     "prod": _product,
     "prod.dim_int": _product,
     **{name: functools.partial(_recurrent, name.partition(".")[0]) for name in (*_RECURRENT, "lstm_cell", "gru_cell")},

@@ -8,61 +8,44 @@ from samebits import tile
 from samebits.formats.format import FP32
 from samebits.kernels import epilogue
 from samebits.tile import Global, Tile
-from samebits.tile.language.ir import CastOp, ElementwiseOp, TileOp
+from samebits.tile.language.ir import ElementwiseOp, TileOp
 from samebits.tile.language.tracing import current
 
-_CUBIC, _STRETCH = 0.044715, 2 * math.sqrt(2 / math.pi)  # tanh's GELU is x * sigmoid(_STRETCH * (x + _CUBIC * x^3))
 
-
-def _of_larger(a: Tile, b: Tile, da: Any, db: Any) -> Tile:
+def _share_of_larger(a: Tile, b: Tile) -> Tile:
     """At a tie each side gets half, as in PyTorch."""
-    return tile.where(a > b, da, tile.where(a < b, db, (da + db) * 0.5))
+    return tile.where(a > b, 1, tile.where(a < b, 0, 0.5))
 
 
-_RULES: dict[str, Callable[..., Any]] = {  # from the result, the operands, and then the operands' derivatives
-    "add": lambda y, a, b, da, db: da + db,
-    "sub": lambda y, a, b, da, db: da - db,
-    "mul": lambda y, a, b, da, db: da * b + a * db,
-    "div": lambda y, a, b, da, db: (da - y * db) / b,
-    "fma": lambda y, a, b, c, da, db, dc: da * b + a * db + dc,
-    "sqrt": lambda y, a, da: da / (2 * y),
-    "exp2": lambda y, a, da: y * da * math.log(2),
-    "neg": lambda y, a, da: -da,
-    "abs": lambda y, a, da: _of_larger(a, -a, da, -da),
-    "maximum": lambda y, a, b, da, db: _of_larger(a, b, da, db),
-    "minimum": lambda y, a, b, da, db: _of_larger(b, a, da, db),
-    "where": lambda y, mask, a, b, _, da, db: tile.where(mask, da, db),
-}
-
-
-def _gated(x: Tile, gate: Tile, slope: Tile | float) -> Tile:
-    """Return the derivative of x * sigmoid(gate), where `slope` is that of the gate."""
-    share, change = tile.sigmoid(gate), tile.sigmoid(gate) * tile.sigmoid(-gate)
-    return share + tile.where(change == 0, 0, x * change * slope)
-
-
-_WRITTEN_OUT: dict[str, Callable[[Tile], Tile]] = {  # the chain rule would overflow, or for ReLU give 0.5 at 0
-    "relu": lambda x: (x > 0).to(FP32),
-    "sigmoid": lambda x: tile.sigmoid(x) * tile.sigmoid(-x),
-    "silu": lambda x: _gated(x, x, 1),
-    "gelu_tanh": lambda x: _gated(x, _STRETCH * (x + _CUBIC * x * x * x), _STRETCH * (1 + 3 * _CUBIC * x * x)),
+_SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {  # along each operand, from the result and the operands
+    "add": lambda y, a, b: (1, 1),
+    "sub": lambda y, a, b: (1, -1),
+    "mul": lambda y, a, b: (b, a),
+    "div": lambda y, a, b: (1 / b, -y / b),
+    "fma": lambda y, a, b, c: (b, a, 1),
+    "sqrt": lambda y, a: (0.5 / y,),
+    "exp2": lambda y, a: (y * math.log(2),),
+    "neg": lambda y, a: (-1,),
+    "abs": lambda y, a: (2 * _share_of_larger(a, -a) - 1,),
+    "maximum": lambda y, a, b: (_share_of_larger(a, b), _share_of_larger(b, a)),
+    "minimum": lambda y, a, b: (_share_of_larger(b, a), _share_of_larger(a, b)),
+    "where": lambda y, mask, a, b: (0, mask.to(FP32), (~mask).to(FP32)),
 }
 
 
 def _derivative(function: Callable[[Tile], Tile], x: Tile) -> Tile:
+    """Go back through the function's operations. A zero wins over an Inf or a NaN, as from a branch not taken."""
     ops, zero = current().ops, tile.zeros()
-    known: dict[TileOp, Tile] = {x._op: tile.full(value=1)}
     first = len(ops)
-    result = function(x)
-    for op in ops[first:]:
-        if not known.keys() & set(op.inputs) or op.element == "bool":
+    slopes: dict[TileOp, Tile] = {function(x)._op: tile.full(value=1)}
+    for op in reversed(ops[first:]):
+        if op not in slopes or op.element == "bool" or not op.inputs:
             continue
-        if isinstance(op, CastOp):
-            known[op] = known[op.inputs[0]]
-        elif isinstance(op, ElementwiseOp):
-            slopes = (known.get(each, zero) for each in op.inputs)
-            known[op] = _RULES[op.function](Tile(op), *map(Tile, op.inputs), *slopes)
-    return known.get(result._op, zero)
+        own = _SLOPES[op.function](Tile(op), *map(Tile, op.inputs)) if isinstance(op, ElementwiseOp) else (1,)
+        for operand, slope in zip(op.inputs, own, strict=True):
+            is_flat = (slopes[op] == 0) | (zero == slope)
+            slopes[operand] = slopes.get(operand, zero) + tile.where(is_flat, 0, slopes[op] * slope)
+    return slopes.get(x._op, zero)
 
 
 @tile.kernel
@@ -70,7 +53,7 @@ def activation_gradient(sums: Global | None, d_out: Global, d_sums: Global, acti
     """Give the gradient of the sums from before an activation, which `epilogue` has written as text."""
     rows, columns = tile.grid(rows=d_out.shape[0], columns=d_out.shape[1])
     found, function = tile.load(d_out[rows, columns]), epilogue.function_of(activation)
-    if sums is not None and activation and function:
+    if sums is not None and function:
         x = tile.load(sums[rows, columns])
-        found = found * (_WRITTEN_OUT[activation](x) if activation in _WRITTEN_OUT else _derivative(function, x))
+        found = found * ((x > 0).to(FP32) if activation == "relu" else _derivative(function, x))  # ReLU is flat at 0
     tile.store(d_sums[rows, columns], found.to(d_sums.dtype))

@@ -134,6 +134,36 @@ def key_gradients(
         tile.store(d_v[batch, key_head, rows, value_features], of_values.to(d_v.dtype))
 
 
+@tile.kernel
+def bias_gradient(
+    q: Global,
+    k: Global,
+    v: Global,
+    bias: Global,
+    seeds: Global | None,
+    d_out: Global,
+    log_sums: Global,
+    means: Global,
+    d_bias: Global,
+    form: Form,
+) -> None:
+    """Give the gradient of the bias for every sequence and head. The caller sums it where the bias is shared."""
+    batch, head, rows, columns = tile.grid(*q.shape[:2], rows=q.shape[2], columns=k.shape[2])
+    key_head = head // (q.shape[1] // k.shape[1])
+
+    def products(x: Global, y: Global, size: int) -> Tile:
+        features = tile.block(0, size)
+        return tile.mma(tile.stage(x[batch, head, rows, features]), tile.stage(y[batch, key_head, columns, features]).T)
+
+    addend, log_sum = _part_of(bias, batch, head, rows, columns), tile.load(log_sums[batch, head, rows])
+    weights, _ = _weights(products(q, k, form.size), addend, None, log_sum, form)
+    d_weights = products(d_out, v, form.value_size)
+    if seeds is not None:
+        d_weights = d_weights * kept_shares(seeds[batch, head], rows, columns, form.dropout)
+    found = weights * (d_weights - tile.load(means[batch, head, rows]))
+    tile.store(d_bias[batch, head, rows, columns], found.to(d_bias.dtype))
+
+
 def _stretches(seen: list[Any], size: int, masks_first: bool, masks_last: bool) -> Iterator[tuple[Any, Any, bool]]:
     """Turn the four bounds of `ranges` into up to three runs of blocks, each with whether it needs a mask."""
     first, end = seen[0] // size, tile.cdiv(seen[3], size)

@@ -34,11 +34,13 @@ def attention_gradients(
     form: Form,
     gpu: Gpu | None,
 ) -> None:
-    """Fill `into` with the gradients of the operands q, k and v."""
-    (q, k, _), (d_q, d_k, d_v) = operands, into
+    """Fill `into` with the gradients of the operands q, k and v, and of the bias if it has a fourth array."""
+    (q, k, _), (d_q, d_k, d_v, *d_bias) = operands, into
     attention.mean_gradients(out, d_out, means := new(tuple(q.shape[:3]), FP32, q), gpu=gpu)
     common = mask.seeds, d_out, log_sums, means
     attention.query_gradient(*operands, mask.bias, mask.of_queries, *common, d_q, form, gpu=gpu)
+    if d_bias:
+        attention.bias_gradient(*operands, mask.bias, *common, d_bias[0], form, gpu=gpu)
     turned, sharing = None if mask.bias is None else mask.bias.swapaxes(2, 3), q.shape[1] // k.shape[1]
     is_small = form.size + form.value_size <= _MOST_FEATURES
     for results in [(d_k, d_v)] if is_small else [(d_k, None), (None, d_v)]:
@@ -67,7 +69,7 @@ def _check_shapes(expected: tuple[int, ...], *arrays: Any) -> None:
 def activation_backward(
     sums: Any, d_out: Any, activation: str | None, dtype: str, gpu: Gpu | None, dry: bool = False
 ) -> Any:
-    """Return the gradient of a product's sums, rounded to the type in which it is multiplied."""
+    """Return the gradient of a product's sums, in this type."""
     _check_shapes(tuple(d_out.shape), sums)
     result = new(tuple(d_out.shape), as_format(dtype), d_out)
     if not dry:

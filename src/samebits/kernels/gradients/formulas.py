@@ -28,7 +28,7 @@ def no_derivative(*_: object) -> None:
 
 
 def _gemm(ctx: Any, d_out: Any) -> tuple[Any, ...]:
-    """The sums' gradient is rounded to the operands' type. An activation's input is computed again."""
+    """The sums' gradient is multiplied in the operands' type. An activation's input is computed again."""
     (a, b, bias, activation, _, _, gpu), ops = _given(ctx), _operators()
     if a.itemsize == 1:
         raise NotImplementedError("a product of fp8 operands has no gradient")
@@ -37,14 +37,15 @@ def _gemm(ctx: Any, d_out: Any) -> tuple[Any, ...]:
         left = left.flatten(0, -2)
     batch = sys.modules["torch"].broadcast_shapes(left.shape[:-2], right.shape[:-2])
     d_sums = d_out.reshape(*batch, left.shape[-2], right.shape[-1])
-    if activation or d_out.dtype != a.dtype:
-        sums = ops.gemm(left, right, bias, None, "fp32", True, gpu) if activation else None
-        d_sums = ops.activation_backward(sums, d_sums, activation, dtype, gpu)
+    if activation:
+        sums = ops.gemm(left, right, bias, None, "fp32", True, gpu)
+        d_sums = ops.activation_backward(sums, d_sums, activation, type_name(d_out.dtype), gpu)
+    rounded = d_sums if d_sums.dtype == a.dtype else ops.activation_backward(None, d_sums, None, dtype, gpu)
 
     wants_a, wants_b, wants_bias = ctx.needs_input_grad[:3]
     return (
-        _product_like(left, d_sums, right.mT, gpu).reshape(a.shape) if wants_a else None,
-        _product_like(right, left.mT, d_sums, gpu).reshape(b.shape) if wants_b else None,
+        _product_like(left, rounded, right.mT, gpu).reshape(a.shape) if wants_a else None,
+        _product_like(right, left.mT, rounded, gpu).reshape(b.shape) if wants_b else None,
         ops.column_sums(d_sums, type_name(bias.dtype), gpu) if wants_bias else None,
         *[None] * 4,
     )

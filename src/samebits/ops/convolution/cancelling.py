@@ -12,7 +12,7 @@ _SMALL = np.float32(2.0**-14)
 
 
 def _cancel(x: Array, partner: Array | None, rng: np.random.Generator) -> np.float32:
-    """Pair up the places on the last axis. Each second one gets x's first value negated, and the partner's unchanged."""
+    """Pair up the places on the last axis. In a pair, x gets opposite values, and the partner equal ones."""
     shuffled, half = rng.permutation(x.shape[-1]), x.shape[-1] // 2
     firsts, seconds, odd = shuffled[:half], shuffled[half : 2 * half], shuffled[2 * half :]
     x[..., seconds], scale = -x[..., firsts], _SMALL if half else np.float32(1)

@@ -11,7 +11,7 @@ from samebits.kernels.gradients.calls import Mask, attention_gradients
 from samebits.kernels.invariant import attention as kernels
 from samebits.torch.invariance import masks
 from samebits.torch.invariance.autograd import differentiated, last_derivative, needs_gradient
-from samebits.torch.invariance.run import Uncovered, gpu_for, launch, running
+from samebits.torch.invariance.run import DROPOUT, Uncovered, gpu_for, launch, running
 
 _LARGEST_HEAD = 256
 _SEEDS = 1 << 30
@@ -51,37 +51,40 @@ def attend(
     cap: float = 0.0,
     dropout: float = 0.0,
     seeds: Any = None,
+    mask: Any = None,
     tokens_first: bool = False,
 ) -> Any:
     """Return attention's result for operands that `check` has passed.
 
     Args:
         seeds: From `seeds_for`.
+        mask: The mask that `keys` describes, in case it needs a gradient.
         tokens_first: Whether the result has its tokens before its heads, as a model's next layer wants them.
     """
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     if not (0 < scale < math.inf and 0 <= cap < math.inf):
         raise Uncovered("its scale is not positive")
     if dropout:
-        running()._warn("attention has dropout, whose draws depend on a sequence's place in the batch")
+        running()._warn(f"attention's dropout {DROPOUT}")
     size, value_size = (-(-x.shape[3] // 16) * 16 for x in (q, v))
     form = kernels.Form(size, value_size, float(scale), float(cap), is_causal, float(dropout))
     batch, heads, queries, _ = q.shape
-    log_sums = q.new_empty(q.shape[:3], dtype=torch.float32) if needs_gradient((q, k, v)) else None
+    log_sums = q.new_empty(q.shape[:3], dtype=torch.float32) if needs_gradient((q, k, v, mask)) else None
 
     def heads_first(x: Any) -> Any:
         return x.transpose(1, 2) if tokens_first else x
 
-    def forward(q: Any, k: Any, v: Any) -> tuple[Any, list[Any]]:
+    def forward(q: Any, k: Any, v: Any, _: Any) -> tuple[Any, list[Any]]:
         result = q.new_empty(batch, *((queries, heads) if tokens_first else (heads, queries)), v.shape[3])
         _forward(q, k, v, keys, seeds, heads_first(result), log_sums, form)
         return result, [q, k, v, result, log_sums, keys.bias, keys.ranges, seeds]
 
-    def backward(_: Any, upstream: Any, q: Any, k: Any, v: Any, result: Any, *others: Any) -> Sequence[Any]:
-        compute = functools.partial(_gradients, (q, k, v), heads_first(result), heads_first(upstream), form, *others)
-        return last_derivative("attention", compute, upstream, q, k, v)  # type: ignore[no-any-return]
+    def backward(wanted: Sequence[bool], upstream: Any, q: Any, k: Any, v: Any, result: Any, *others: Any) -> list[Any]:
+        given: Any = (q, k, v), heads_first(result), heads_first(upstream), form, wanted[3], *others
+        found = last_derivative("attention", functools.partial(_gradients, *given), upstream, q, k, v)
+        return list(found) if wanted[3] else [*found, None]  # autograd sums the mask's wherever it was broadcast
 
-    return differentiated(forward, backward, q, k, v)
+    return differentiated(forward, backward, q, k, v, mask)
 
 
 def _forward(q: Any, k: Any, v: Any, keys: masks.Keys, seeds: Any, out: Any, log_sums: Any, form: kernels.Form) -> None:
@@ -107,9 +110,12 @@ def _forward(q: Any, k: Any, v: Any, keys: masks.Keys, seeds: Any, out: Any, log
 
 
 def _gradients(
-    operands: Any, out: Any, upstream: Any, form: kernels.Form, log_sums: Any, bias: Any, ranges: Any, seeds: Any
+    operands: Any, out: Any, upstream: Any, form: kernels.Form, of_mask: bool, *saved: Any
 ) -> tuple[Any, ...]:
-    (q, k, _), found = operands, tuple(map(torch.empty_like, operands))
+    (q, k, _), (log_sums, bias, ranges, seeds) = operands, saved
+    found = tuple(map(torch.empty_like, operands))
+    if of_mask:
+        found += (bias.new_empty((*q.shape[:3], k.shape[2])),)
     of_keys = None if ranges is None else masks.ranges_of_keys(ranges, q.shape[2], k.shape[2])
     attention_gradients(operands, out, log_sums, upstream, found, Mask(bias, ranges, of_keys, seeds), form, gpu_for(q))
     return found
@@ -134,4 +140,4 @@ def scaled_dot_product_attention(
     if (is_causal and mask is not None) or not (enable_gqa or k.shape[1] in (1, q.shape[1])):
         raise Uncovered("its arguments do not match")
     keys = masks.described(mask, q.shape[2], k.shape[2], q.dtype)
-    return attend(q, k, v, keys, is_causal, scale, dropout=dropout, seeds=seeds)
+    return attend(q, k, v, keys, is_causal, scale, dropout=dropout, seeds=seeds, mask=mask)

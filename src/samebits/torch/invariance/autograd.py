@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
-from samebits.torch.invariance.run import opened, ourselves, running
+from samebits.torch.invariance.run import Invariance, opened, ourselves, running
+from samebits.torch.keys import is_invariant_here
 from samebits.torch.simulation import places
+
+_OUTSIDE = "backward was called outside the context, so the gradients may not repeat, and a checkpoint's are wrong"
 
 Forward = Callable[..., tuple[Any, Sequence[Any]]]
 """Takes the operands, and returns the result with the tensors that the backward pass needs."""
@@ -23,7 +26,8 @@ def differentiated(forward: Forward, backward: Backward, *operands: Any) -> Any:
     """Return the result of `forward`, which autograd differentiates by `backward`. Operands may be None."""
     if not needs_gradient(operands):
         return forward(*operands)[0]
-    return _Invariant.apply(forward, backward, *operands)  # type: ignore[no-untyped-call]
+    with torch._C._EnableTorchFunction():  # a checkpoint notes each saved tensor's device, which may be simulated
+        return _Invariant.apply(forward, backward, *operands)  # type: ignore[no-untyped-call]
 
 
 def last_derivative(name: str, compute: Callable[[], Sequence[Any]], *operands: Any) -> Any:
@@ -39,17 +43,28 @@ def last_derivative(name: str, compute: Callable[[], Sequence[Any]], *operands: 
 class _Invariant(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Forward, backward: Backward, *operands: Any) -> Any:
-        result, saved = forward(*operands)
+        with torch._C.DisableTorchFunction():
+            result, saved = forward(*operands)
         ctx.save_for_backward(*saved)
         ctx.formula, ctx.run = backward, running()
+        _place(ctx.run, saved)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Any, *_: Any) -> Any:
+        if torch._C._functorch.is_legacy_batchedtensor(upstream) or torch._C._functorch.is_batchedtensor(upstream):
+            raise NotImplementedError(
+                "under invariant, a backward pass takes no batch of gradients; do not vectorize it"
+            )
+        if not is_invariant_here():
+            ctx.run._warn(_OUTSIDE)
         saved = ctx.saved_tensors
-        with opened(ctx.run):  # the context may have closed by now
+        with opened(ctx.run):
             gradients = ctx.formula(ctx.needs_input_grad[2:], upstream, *saved)
-        if places.is_on_gpu(upstream):  # on a simulated one
-            for each in places.tensors_in(gradients):
-                places.put_on_gpu(each)
+        _place(ctx.run, gradients)
         return None, None, *gradients
+
+
+def _place(run: Invariance, tensors: Sequence[Any]) -> None:
+    for each in places.tensors_in(tensors) if run._is_simulated else ():
+        places.put_on_gpu(each)

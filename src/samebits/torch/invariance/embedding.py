@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from samebits.kernels.gradients.rows import segment_sums
-from samebits.torch.invariance.run import launch
+from samebits.torch.invariance.autograd import needs_gradient
+from samebits.torch.invariance.run import Uncovered, launch
 
 _RUN = 64
 _COLUMNS = 32  # a token's features become a matrix of this width where they can, since tiles have many rows
@@ -18,6 +19,8 @@ _COLUMNS = 32  # a token's features become a matrix of this width where they can
 
 def gradient(upstream: Any, indices: Any, words: int, padding: int, is_scaled: bool) -> Any:
     """Return what `embedding_dense_backward` does. The host reads no values."""
+    if needs_gradient([upstream]):
+        raise Uncovered("its own derivative is wanted")
     width, tokens = upstream.shape[-1], indices.numel()
     columns = _COLUMNS if width % _COLUMNS == 0 else width
     sorted_indices, order = indices.flatten().long().sort(stable=True)

@@ -88,8 +88,8 @@ def attend(
             positions = _positions(this_pass, queries[2]) if slides else None
             this_pass.described[like_this] = mask, masks.described(seen, queries[2], keys, q.dtype, positions)
         _, described = this_pass.described[like_this]
-        compute = functools.partial(attention.attend, q, k, v, described, *settings, dropout, seeds, tokens_first=True)
-        if dropout or needs_gradient((q, k, v)):
+        compute = functools.partial(attention.attend, q, k, v, described, *settings, dropout, seeds, seen, True)
+        if dropout or needs_gradient((q, k, v, seen)):
             return compute()
         return shortcuts.Call(settings, (q, k, v, *described)).result(compute)
 

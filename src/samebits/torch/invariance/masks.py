@@ -37,7 +37,7 @@ def described(mask: Any, queries: int, keys: int, dtype: Any, positions: Any = N
         if positions is None or queries > 1:
             return Keys()
         return Keys(anchors=_within_a_group(keys - 1 - positions[:, 0]), may_have_dropped=True)
-    mask = mask[(None,) * (4 - mask.ndim)]
+    mask = mask.detach()[(None,) * (4 - mask.ndim)]
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]  # undo any expansion
     if mask.dtype == torch.bool:
         bias = torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, -math.inf)

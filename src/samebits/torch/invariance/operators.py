@@ -5,7 +5,9 @@ threads and all later code are untouched, and an operator that is invariant as i
 """
 
 import functools
+import inspect
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,8 +24,7 @@ from samebits.torch.keys import INVARIANT_KEY, SpareKey, is_autocast_pending, is
 from samebits.torch.mode import open_mode
 from samebits.torch.simulation import places
 
-SDPA, _EMBEDDING = "scaled_dot_product_attention", "embedding_dense_backward"
-_MASK_GRADIENT = "attention's mask needs a gradient, so its backward pass was left to PyTorch, and may not repeat"
+SDPA = "scaled_dot_product_attention"
 _IN_BOTH_PASSES: dict[str, Callable[..., Any]] = {
     "linear": products.linear,
     "mm": products.mm,
@@ -34,7 +35,7 @@ _IN_BOTH_PASSES: dict[str, Callable[..., Any]] = {
     "dot": products.dot,
     "addmm": products.addmm,
     "baddbmm": products.baddbmm,
-    _EMBEDDING: embedding.gradient,
+    "embedding_dense_backward": embedding.gradient,
 }
 """A backward pass leaves the others to PyTorch, whose kernels for them repeat."""
 KERNELS: dict[str, Callable[..., Any]] = _IN_BOTH_PASSES | {
@@ -84,8 +85,19 @@ def key() -> SpareKey:
 
 
 def is_backward() -> bool:
-    """Whether this thread is computing gradients, and not a checkpoint's forward pass."""
-    return bool(torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled())
+    """Whether one of PyTorch's backward formulas, or one of ours, made this call.
+
+    A checkpoint runs the program's own code during a backward pass, with gradients on or off. Only the stack tells.
+    """
+    if torch._C._current_graph_task_id() < 0:
+        return False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module == "torch.autograd.graph":  # which started the pass, if it runs in this thread
+            break
+        if module == "torch.utils.checkpoint" or module.partition(".")[0] not in ("torch", "samebits", "contextlib"):
+            return False
+    return True
 
 
 def is_for_the_gpu(run: Invariance, name: str, tensors: Sequence[Any]) -> bool:
@@ -109,10 +121,10 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
         ours: Computes the result. It may raise `Uncovered`, or return NotImplemented if PyTorch may go on in silence.
         stock: Computes PyTorch's result.
     """
-    has_our_gradient = _has_our_gradient(name, tensors)
+    run._is_simulated = places.is_on_gpu(tensors[0])
     try:
         _check_plain(tensors)
-        with ourselves(), torch.set_grad_enabled(has_our_gradient and torch.is_grad_enabled()):
+        with ourselves():
             result = ours()
     except Uncovered as reason:
         with key().excluded():
@@ -122,13 +134,7 @@ def computed(run: Invariance, name: str, tensors: Sequence[Any], ours: Callable[
     if result is NotImplemented:
         return stock()
     run.operators[name] += 1
-    if not has_our_gradient:
-        with ourselves():
-            values, result = result, stock()
-            result.data.copy_(values)  # which autograd does not count as a change
-        if name == SDPA:
-            result.register_hook(lambda _: run._warn(_MASK_GRADIENT))
-    if places.is_on_gpu(tensors[0]):  # on a simulated one
+    if run._is_simulated:
         places.put_on_gpu(result)
     return result
 
@@ -143,11 +149,6 @@ def is_plain_inference() -> bool:
 def _is_traced() -> bool:
     """Whether `torch.jit.trace` or forward-mode autograd is following the operators. Neither can see our kernels."""
     return forward_ad._current_level >= 0 or torch._C._is_tracing()
-
-
-def _has_our_gradient(name: str, tensors: Sequence[Any]) -> bool:
-    """We have none for attention's mask, or for an embedding's gradient."""
-    return not needs_gradient(tensors[3:] if name == SDPA else tensors if name == _EMBEDDING else [])
 
 
 def _check_plain(tensors: Sequence[Any]) -> None:
@@ -197,8 +198,9 @@ def _replaced(name: str, operator: Any, keys: Any, call: shortcuts.Call, args: A
     if not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return stock()
     ours = functools.partial(KERNELS[name], *args, **kwargs)
-    if name == SDPA and len(args) > 4 and args[4]:
-        ours = functools.partial(ours, seeds=attention.seeds_for(args[0], args[4]))
+    dropout = args[4] if name == SDPA and len(args) > 4 else 0  # PyTorch leaves out trailing defaults
+    if dropout:
+        ours = functools.partial(ours, seeds=attention.seeds_for(args[0], dropout))
     elif not (needs_gradient(tensors) or keys.has(torch._C.DispatchKey.Python)):
         ours = functools.partial(call.watched, ours)
     return computed(run, short, tensors, ours, stock)

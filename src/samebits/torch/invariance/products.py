@@ -24,24 +24,31 @@ def product(a: Any, b: Any, bias: Any = None, dtype: Any = None) -> Any:
         raise Uncovered("its operands do not match")
     if not needs_gradient((a, b, bias)):
         return _product(a, b, bias, dtype)
-    return differentiated(lambda *given: (shortcuts.called(_product, *given, dtype), (a, b)), _gradients, a, b, bias)
+    multiplied, turned = a.dtype, (_is_turned(a), _is_turned(b))
+
+    def forward(a: Any, b: Any, bias: Any) -> tuple[Any, list[Any]]:
+        saved = [a if b.requires_grad else None, b if a.requires_grad else None]
+        return shortcuts.called(_product, a, b, bias, dtype), saved
+
+    def backward(wanted: Sequence[bool], upstream: Any, a: Any, b: Any) -> list[Any]:
+        """A product's gradients are products too. The bias's is PyTorch's sum, which repeats."""
+        with ourselves():
+            rounded = upstream.to(multiplied)
+            d_a = _gradient(rounded, b.mT, turned[0]) if wanted[0] else None
+            d_b = _gradient(a.mT, rounded, turned[1]) if wanted[1] else None
+        return [d_a, d_b, upstream.flatten(0, -2).sum(0) if wanted[2] else None]
+
+    return differentiated(forward, backward, a, b, bias)
 
 
-def _gradients(wanted: Sequence[bool], upstream: Any, a: Any, b: Any) -> list[Any]:
-    """A product's gradients are products too. The bias's is PyTorch's sum, which repeats."""
-    with ourselves():
-        rounded = upstream.to(a.dtype)
-        found = [
-            _product_like(a, rounded, b.mT) if wanted[0] else None,
-            _product_like(b, a.mT, rounded) if wanted[1] else None,
-        ]
-    return [*found, upstream.flatten(0, -2).sum(0) if wanted[2] else None]
+def _is_turned(x: Any) -> bool:
+    return bool(x.stride(-2) == 1 != x.stride(-1))
 
 
-def _product_like(operand: Any, x: Any, y: Any) -> Any:
-    """Return x @ y in an operand's layout, so that autograd need not copy it."""
-    if operand.stride(-2) == 1 != operand.stride(-1):
-        return _product_like(operand.mT, y.mT, x.mT).mT
+def _gradient(x: Any, y: Any, is_turned: bool) -> Any:
+    """Return x @ y in its operand's layout, so that autograd need not copy it."""
+    if is_turned:
+        return _gradient(y.mT, x.mT, False).mT
     return product(x, y) if needs_gradient((x, y)) else shortcuts.called(_product, x, y, None, None)
 
 
@@ -52,7 +59,8 @@ def _product(a: Any, b: Any, bias: Any, dtype: Any) -> Any:
         return out
     sums = _float32_sums(a, b) if a.dtype == torch.float32 else _sums_on_cpu(a, b)
     if bias is not None:
-        launch(released.add_bias, sums, sums := torch.empty_like(sums), bias)
+        unbiased, sums = sums, torch.empty_like(sums)
+        launch(released.add_bias, unbiased, sums, bias)
     if out.dtype == torch.float32 == a.dtype:
         return sums
     launch(released.activate, sums, out, None)

@@ -15,6 +15,8 @@ from samebits.base.wording import amount, listed
 from samebits.kernels.invariant import VERSION
 from samebits.torch.keys import without_autocast, without_invariant
 
+DROPOUT = "draws by a sequence's place in the batch, though a seeded run still repeats"
+
 
 class InvarianceWarning(UserWarning):
     """Something ran under `invariant` whose bits may still depend on the batch, the padding or the cache."""
@@ -43,6 +45,7 @@ class Invariance:
     operators: Counter[str] = field(default_factory=Counter)
     gaps: list[str] = field(default_factory=list)
     _engine: str = field(default="auto", init=False)
+    _is_simulated: bool = field(default=False, init=False)  # whether the tensors pose as CUDA's, under `simulate`
     _is_quiet: bool = field(default=False, init=False)
 
     def __repr__(self) -> str:

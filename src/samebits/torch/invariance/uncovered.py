@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from samebits.torch import moving
 from samebits.torch.invariance import operators
-from samebits.torch.invariance.run import current, may_wait, ourselves
+from samebits.torch.invariance.run import DROPOUT, current, may_wait, ourselves
 from samebits.torch.keys import INVARIANT_KEY, has_kernel
 
 # These compare, select or draw, or sum over the whole batch, where there is nothing for a sequence to keep.
@@ -18,7 +18,7 @@ _HARMLESS = moving.names(
     """
     amax amin aminmax max min cummax cummin sort _unique2 unique_dim unique_consecutive bincount histc arange linspace
     _local_scalar_dense item allclose _assert_async _assert_tensor_metadata record_stream is_pinned _pin_memory
-    nll_loss_forward nll_loss2d_forward mse_loss sum.default mean.default is_same_size is_set_to _reshape_alias
+    nll_loss_forward mse_loss sum.default mean.default is_same_size is_set_to _reshape_alias
     floor_divide rand randn rand_like randn_like randint randperm uniform normal exponential multinomial
     index_copy
     """
@@ -27,7 +27,7 @@ _ELEMENTWISE = moving.names("gelu glu leaky_relu hardswish hardtanh log_sigmoid_
 # These add with atomics. In a backward pass, any other operator repeats as it is.
 _RACING = moving.names(
     """
-    convolution_backward index_add scatter_add scatter_reduce index_reduce put _ctc_loss_backward
+    convolution_backward cumsum index_add scatter_add scatter_reduce index_reduce put _ctc_loss_backward
     _embedding_bag_backward _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention_backward upsample_linear1d_backward upsample_bilinear2d_backward
     upsample_bicubic2d_backward upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward
@@ -39,7 +39,11 @@ _RACING = moving.names(
     """
 )
 _OPTIMISERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_amp_")
-_RACES = "may add gradients with atomics, which do not repeat; call torch.use_deterministic_algorithms(True)"
+_RACES = "may sum gradients in an order that does not repeat; call torch.use_deterministic_algorithms(True)"
+_GAPS = {
+    "native_dropout": DROPOUT,
+    "nll_loss2d_forward": "adds with atomics, which do not repeat; flatten the logits to a matrix",
+}
 _OTHER_SPACES = ("prim", "prims", "profiler", "samebits")  # these compute nothing, or are invariant by design
 _WHOLE_IN_FLOAT32 = 2**24
 
@@ -81,20 +85,24 @@ def _watched(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with operators.key().excluded():
         result = operator.redispatch(keys.remove(operators.key().key), *args, **kwargs)
     run, name = current(), operator.overloadpacket.__name__
-    is_backward = operators.is_backward() or "_backward" in name  # the name tells under `create_graph`
+    is_backward = operators.is_backward()
     if is_backward and (name.removesuffix("_") not in _RACING or torch.are_deterministic_algorithms_enabled()):
         return result
     floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point()]
     if run and operators.is_for_the_gpu(run, name, floats):
         with ourselves():
             if moving.computes(operator, args, kwargs, result) and not _is_exact(name, args, result):
-                gap = _RACES if is_backward else "has no invariant kernel"
+                gap = _RACES if is_backward else _GAPS.get(name, "has no invariant kernel")
                 run._warn(f"{operator.__name__.removesuffix('.default')} {gap}")
     return result
 
 
 def _is_exact(name: str, args: Sequence[Any], result: Any) -> bool:
     """Whether the order of this sum is of no account: it counts, or it adds at most one term to each element."""
+    if name == "linalg_vector_norm":  # with no axes it is over the whole batch, as when gradients are clipped
+        return len(args) < 3 or args[2] is None
+    if name == "nll_loss2d_forward":
+        return bool(result[0].ndim)
     if name == "cumsum" and not result.is_floating_point():
         return True
     if name == "cumsum" and result.dtype == torch.float32 and may_wait():
