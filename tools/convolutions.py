@@ -1,30 +1,33 @@
-"""Record which kernel cuDNN takes for many convolutions, as src/samebits/ops/convolution/data/h100.csv.
+"""Record which kernels cuDNN takes for many convolutions, as the two files in src/samebits/ops/convolution/data/.
 
-    python -m tools.convolutions FILE
+    python -m tools.convolutions forward h100.csv
+    python -m tools.convolutions gradients h100-gradients.json
 
-It needs the GPU and 16 cores for about a minute. The calls are the layers of well-known networks, and random ones.
+Each needs the GPU and 16 cores for a minute or two. The calls are the layers of well-known networks, and random ones.
 """
 
 import csv
 import itertools
+import json
 import multiprocessing
 import sys
 from pathlib import Path
 
 import torch
 
+from samebits.base.schema import to_data
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import OpCall
 from samebits.ops.base.live import LiveCall
 from samebits.ops.base.operator import Target
-from samebits.ops.convolution import Convolution
+from samebits.ops.convolution import Convolution, ConvolutionGradient
 from samebits.ops.convolution.kernels import kernels_for
-from samebits.ops.convolution.library import COLUMNS
+from samebits.ops.convolution.library import COLUMNS, GradientTable
 from tests.hardware.convolutions import HELD_OUT, random_sizes
 from tests.hardware.operators import Draw
 
 FORMATS = [("float32", {}), ("float32", {"cudnn.conv.fp32_precision": "ieee"}), ("float16", {}), ("bfloat16", {})]
-BATCHES, RANDOM_CALLS, AT_ONCE = (1, 2, 4, 8, 16, 32), 5000, 100
+BATCHES, AT_ONCE = (1, 2, 4, 8, 16, 32), 40
 MOST_VALUES = 1 << 23  # of an input or a result
 
 
@@ -58,7 +61,7 @@ def operator_for(shape, weight, options, format, is_channels_last):
     return Convolution(OpCall("convolution", tensors=tensors, scalars=scalars, settings=settings))
 
 
-def operators():
+def operators(random_calls):
     for layer, batch, format in itertools.product(layers(), BATCHES, FORMATS):
         channels, filters, size, window, stride, padding, groups = layer
         shape, weight = (batch, channels, *size), (filters, channels // groups, *[window] * len(size))
@@ -67,7 +70,7 @@ def operators():
             operator = operator_for(shape, weight, options, format, is_channels_last)
             if max(x.extent for x in (operator.call.tensors["input"], operator.results["out"])) <= MOST_VALUES:
                 yield operator
-    for seed in range(HELD_OUT, HELD_OUT + RANDOM_CALLS):
+    for seed in range(HELD_OUT, HELD_OUT + random_calls):
         shape, weight, options = random_sizes(draw := Draw("convolution", seed, "cpu"))
         yield operator_for(shape, weight, options, draw.choice(FORMATS), len(shape) == 4 and draw.random() < 0.35)
 
@@ -83,12 +86,53 @@ def rows_for(group):
     return rows
 
 
+def gradient_of(forward, name, is_deterministic):
+    call = forward.call
+    tensors = {"grad_output": forward.results["out"], "input": call.tensor("input"), "weight": call.tensor("weight")}
+    scalars = call.scalars | {"bias_sizes": [0], "output_mask": [name == "of_input", name == "of_weight", False]}
+    settings = call.settings | {"cudnn.deterministic": is_deterministic}
+    return ConvolutionGradient(OpCall("convolution_backward", tensors=tensors, scalars=scalars, settings=settings))
+
+
+def gradients_for(group):
+    """Return for each call its row, and its recipes as JSON text. A launch that was just tried is not tried again."""
+    target, entries, found = Target("h100", threads=1), GradientTable.ENTRIES, []
+    calls = [LiveCall(gradient_of(each, *entry), "cuda") for each in group for entry in entries]
+    earlier, recipe = None, None
+    for live, launches in zip(calls, calls[0].profiled([each.issue_marked for each in calls]), strict=True):
+        if (tried := (live.operator.forward.problem(target), live.operator.parts, launches)) != earlier:
+            earlier, recipe = tried, live.operator.identified(*live.operator.parts, live, launches, target)
+        found.append(recipe and json.dumps(to_data(recipe)))
+    rows = (each.problem(target).as_row() for each in group)
+    return [(row, found[len(entries) * place :][: len(entries)]) for place, row in enumerate(rows)]
+
+
+def write_forward(found, stream):
+    csv.writer(stream, lineterminator="\n").writerows([COLUMNS, *found])
+    print(f"{len(found)} calls follow a known order")
+
+
+def write_gradients(found, stream):
+    numbers, calls = {"of_input": {}, "of_weight": {}}, []
+    for row, texts in found:
+        own = zip((numbers[name] for name, _ in GradientTable.ENTRIES), texts, strict=True)
+        calls.append(row + [known.setdefault(text, len(known)) if text else -1 for known, text in own])
+    recipes = {name: list(map(json.loads, known)) for name, known in numbers.items()}
+    print(json.dumps({"recipes": recipes, "calls": calls}, separators=(",", ":")).replace("],[", "],\n["), file=stream)
+    for place, (name, is_deterministic) in enumerate(GradientTable.ENTRIES):
+        print(f"{name}, {is_deterministic=}: {sum(bool(texts[place]) for _, texts in found)} follow a known order")
+
+
 if __name__ == "__main__":
+    identify, write, random_calls = {
+        "forward": (rows_for, write_forward, 5000),
+        "gradients": (gradients_for, write_gradients, 2000),
+    }[sys.argv[1]]
     torch.set_num_threads(1)
-    distinct = list({each.problem(Target("h100")): each for each in operators()}.values())
+    distinct = list({each.problem(Target("h100")): each for each in operators(random_calls)}.values())
     groups = [distinct[first :: len(distinct) // AT_ONCE] for first in range(len(distinct) // AT_ONCE)]
     with multiprocessing.get_context("spawn").Pool() as pool:
-        found = sorted(itertools.chain(*pool.imap_unordered(rows_for, groups)))
-    with Path(sys.argv[1]).open("w", newline="") as stream:
-        csv.writer(stream, lineterminator="\n").writerows([COLUMNS, *found])
-    print(f"{len(found)} of {len(distinct)} calls follow a known order")
+        found = sorted(itertools.chain(*pool.imap_unordered(identify, groups)))
+    print(f"of {len(distinct)} calls:")
+    with Path(sys.argv[2]).open("w", newline="") as stream:
+        write(found, stream)

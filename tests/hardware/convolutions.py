@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import samebits as sb
 from tests.hardware.operators import Draw, digest
+from tests.hardware.training import deterministic
 
 DATA = Path(__file__).parent / "data"
 RECORDED, CAPTURED = DATA / "h100-convolutions.json", DATA / "h100-convolutions-capture.json"
@@ -64,8 +65,8 @@ def random_call(seed, device="cpu"):
     def call(with_gradients=False):
         if not with_gradients:
             return [function(x, weight, bias, **options)]
-        leaves = [each.detach().requires_grad_() for each in (x, weight)]
-        out = function(*leaves, bias, **options)
+        leaves = [each.detach().requires_grad_() for each in (x, weight, bias) if each is not None]
+        out = function(*leaves, **options)
         return list(torch.autograd.grad(out, leaves, Draw("upstream", seed, device).normal(out.shape, out.dtype)))
 
     return call, f"{x.dtype} {shape} {x.stride()} by {weight_shape}, {'no ' * (bias is None)}bias, {options}"
@@ -74,5 +75,14 @@ def random_call(seed, device="cpu"):
 if __name__ == "__main__":
     calls = [random_call(seed, "cuda")[0] for seed in range(HELD_OUT)]
     about = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "hashes": [digest(x()) for x in calls]}
+    with deterministic():
+        about["gradients"] = [digest(call(True)) for call in calls]
     Path(sys.argv[1], RECORDED.name).write_text(json.dumps(about) + "\n")
-    sb.torch.capture(lambda: [call() for call in calls], rows=1).save(Path(sys.argv[1], CAPTURED.name))
+
+    def work():
+        for call in calls:
+            call()
+            with deterministic():
+                call(True)
+
+    sb.torch.capture(work, rows=1).save(Path(sys.argv[1], CAPTURED.name))

@@ -13,7 +13,10 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
 
-from samebits.ops.convolution import computing  # noqa: E402
+from samebits.ops.convolution import computing, weight_gradient  # noqa: E402
+from samebits.ops.convolution.backward import ConvolutionGradient, GradientRecipe  # noqa: E402
+from samebits.ops.convolution.input_gradient import InputRecipe  # noqa: E402
+from samebits.ops.convolution.weight_gradient import WeightRecipe  # noqa: E402
 from tests.hardware import convolutions  # noqa: E402
 from tests.hardware.operators import digest  # noqa: E402
 from tests.helpers import seeded  # noqa: E402
@@ -52,7 +55,7 @@ def test_whole_models_with_their_capture(name):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_geometry_gives_pytorchs_values_and_strides_in_small_parts(seed, monkeypatch):
     """Small whole numbers sum exactly in any order."""
-    monkeypatch.setattr(computing, "_MOST_TERMS", 300)
+    monkeypatch.setattr(computing, "MOST_TERMS", 300)
     rng = seeded("geometry", seed)
     groups, depth, filters, batch = rng.integers(1, [4, 40 if seed % 3 else 2, 4, 4]).tolist()
     window, stride, dilation = (rng.integers(1, 4, 2).tolist() for _ in range(3))
@@ -66,6 +69,30 @@ def test_any_geometry_gives_pytorchs_values_and_strides_in_small_parts(seed, mon
     assert found.is_contiguous(
         memory_format=torch.channels_last if seed % 2 and x.shape[1] > 1 else torch.contiguous_format
     )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_geometry_gives_pytorchs_gradients_by_each_kind_of_recipe(seed, monkeypatch):
+    """Small whole numbers sum exactly in any order."""
+    rng, chain = seeded("gradients", seed), sb.Plan(instruction="fma")
+    of_input = [{"channels": 8, "plan": sb.Plan()}, {"channels": 1, "plan": chain, "is_reversed": True}]
+    of_input += [{"channels": 1, "plan": chain}, {"channels": 1, "plan": chain, "scattered": 16}]
+    of_weight = [WeightRecipe(plan=sb.Plan()), WeightRecipe(plan=chain, images="apart"), weight_gradient.DEPTHWISE]
+    recipe = GradientRecipe(of_input=InputRecipe(**of_input[seed % 4]), of_weight=of_weight[seed % 3])
+    monkeypatch.setattr(ConvolutionGradient, "choose", lambda *_: recipe)
+    monkeypatch.setattr(weight_gradient, "MOST_TERMS", 3000)
+    groups, depth, filters, batch = rng.integers(1, [4, 6 if seed % 5 else 2, 20, 11]).tolist()
+    axes = 2 if seed % 7 else 1
+    window, stride, dilation = (rng.integers(1, 5, axes).tolist() for _ in range(3))
+    shapes = (batch, groups * depth, *rng.integers(13, 17, axes)), (groups * filters, depth, *window), groups * filters
+    leaves = [torch.from_numpy(rng.integers(-2, 3, shape)).float().requires_grad_() for shape in shapes]
+    x = leaves[0].contiguous(memory_format=torch.channels_last) if seed % 2 and axes == 2 else leaves[0]
+    out = (F.conv1d, F.conv2d)[axes - 1](x, *leaves[1:], stride, rng.integers(0, 7, axes).tolist(), dilation, groups)
+    upstream = torch.from_numpy(rng.integers(-2, 3, out.shape)).float()
+    with sb.torch.reproduce("h100", strict=True) as run:
+        found = torch.autograd.grad(out, leaves, upstream, retain_graph=True)
+    assert run.operators == {"convolution_backward": 1}
+    assert all(map(torch.equal, found, torch.autograd.grad(out, leaves, upstream)))
 
 
 def test_memory_does_not_hold_every_window():

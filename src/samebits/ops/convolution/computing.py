@@ -14,9 +14,10 @@ from samebits.ops.base.numbers import cast
 from samebits.ops.base.operator import Target
 from samebits.ops.convolution.geometry import Geometry
 from samebits.ops.convolution.kernels import ConvolutionRecipe, terms_at_once
+from samebits.plans.plan import Plan
 from samebits.scalar.formulas import evaluate, fma
 
-_MOST_TERMS = 1 << 22  # of all the windows that are in memory at once
+MOST_TERMS = 1 << 22  # of all the windows that are in memory at once
 
 
 def convolve(
@@ -32,7 +33,7 @@ def convolve(
         for images, rows in _parts(sizes, filters.shape[-1] * sizes.groups):
             windows = np.moveaxis(windows_of(x[images], sizes, rows), 3, 0)  # the groups first
             terms = _in_order(windows, recipe, format)
-            sums = summed(terms.reshape(sizes.groups, -1, terms.shape[-1]), filters.mT, recipe, target)
+            sums = summed(terms.reshape(sizes.groups, -1, terms.shape[-1]), filters.mT, recipe.plan, target)
             own = words_of(out[images, :, rows])
             own[...] = words_of(sums).reshape(*terms.shape[:-1], -1).transpose(1, 0, 4, 2, 3).reshape(own.shape)
     if bias is not None and plan.bias != "start":
@@ -55,15 +56,15 @@ def sampled(
     filters = _in_order(weight[filter].transpose(0, 2, 3, 1), recipe, format)
     if bias is not None and recipe.plan.bias == "start":
         terms, filters = np.insert(terms, 0, 1, 1), np.insert(filters, 0, bias[filter], 1)
-    sums = summed(terms[:, None], filters[:, :, None], recipe, target).ravel()
+    sums = summed(terms[:, None], filters[:, :, None], recipe.plan, target).ravel()
     if bias is not None and recipe.plan.bias != "start":
         evaluate(operator.add, sums, bias[filter], into=sums)
     return sums
 
 
-def summed(a: Array, b: Array, recipe: ConvolutionRecipe, target: Target) -> Array:
-    """Return a @ b by the recipe's plan, in the operands' format."""
-    format, plan = as_format(a.dtype), replace(recipe.plan, bias="sum")
+def summed(a: Array, b: Array, plan: Plan, target: Target) -> Array:
+    """Return a @ b by a plan, in the operands' format."""
+    format, plan = as_format(a.dtype), replace(plan, bias="sum")
     dtype = TF32 if format == FP32 and plan.instruction != "fma" else None
     engine = target.engine or "cpu"
     return np.asarray(
@@ -88,7 +89,7 @@ def windows_of(x: Array, sizes: Geometry, rows: slice) -> Array:
 def _parts(sizes: Geometry, terms_each: int) -> Iterator[tuple[slice, slice]]:
     """Yield the images and rows of parts of the result that are small enough. A part has at least one row."""
     height, width = sizes.result_size
-    rows = max(1, _MOST_TERMS // (terms_each * width))
+    rows = max(1, MOST_TERMS // (terms_each * width))
     images = max(1, rows // height)
     for image in range(0, sizes.batch, images):
         for row in range(0, height, rows):

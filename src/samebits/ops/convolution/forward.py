@@ -17,7 +17,7 @@ from samebits.ops.base.call import Malformed, OpCall
 from samebits.ops.base.numbers import cast, float_format, new_array
 from samebits.ops.base.operator import CHECKED_ON, Operator, Target
 from samebits.ops.base.pieces import Arrays
-from samebits.ops.convolution import library
+from samebits.ops.convolution import cancelling, library
 from samebits.ops.convolution.computing import convolve, sampled
 from samebits.ops.convolution.geometry import Geometry
 from samebits.ops.convolution.kernels import ConvolutionRecipe, Kernel, kernels_for, recipes_of_cublas
@@ -97,8 +97,8 @@ class Convolution(Operator[ConvolutionRecipe]):
 
     def compute(self, inputs: Arrays, recipe: ConvolutionRecipe, target: Target) -> Arrays:
         out = new_array(self.results["out"])
-        x, weight = _as_images(inputs["input"]), _as_images(inputs["weight"])
-        convolve(x, weight, inputs.get("bias"), _as_images(out), self.sizes, recipe, target)
+        x, weight = as_images(inputs["input"]), as_images(inputs["weight"])
+        convolve(x, weight, inputs.get("bias"), as_images(out), self.sizes, recipe, target)
         return {"out": out}
 
     def identify(self, live: "LiveCall", kernels: Sequence[ProfiledKernel], target: Target) -> ConvolutionRecipe:
@@ -114,9 +114,9 @@ class Convolution(Operator[ConvolutionRecipe]):
         """Run the call once, and return a function that says whether a recipe gives a sample of its outputs."""
         rng = np.random.default_rng(0)
         inputs = self._cancelling(rng)
-        out = _as_images(live.compute(inputs)["out"])
+        out = as_images(live.compute(inputs)["out"])
         places = np.array([rng.integers(size, size=_TRIAL_OUTPUTS) for size in out.shape])
-        operands = _as_images(inputs["input"]), _as_images(inputs["weight"]), inputs.get("bias")
+        operands = as_images(inputs["input"]), as_images(inputs["weight"]), inputs.get("bias")
 
         def fits(recipe: ConvolutionRecipe) -> bool:
             ours = target.within(sampled, *operands, places, self.sizes, recipe, target)
@@ -125,20 +125,10 @@ class Convolution(Operator[ConvolutionRecipe]):
         return fits
 
     def _cancelling(self, rng: np.random.Generator) -> Arrays:
-        """Return inputs whose channels cancel in pairs, so that little is left of each sum but its rounding errors."""
-        x, weight = (rng.standard_normal(self.call.tensor(name).shape, np.float32) for name in ("input", "weight"))
-        by_group, shuffled = (
-            x.reshape(len(x), self.sizes.groups, self.sizes.depth, -1),
-            rng.permutation(self.sizes.depth),
-        )
-        half = self.sizes.depth // 2
-        firsts, seconds, odd = shuffled[:half], shuffled[half : 2 * half], shuffled[2 * half :]
-        by_group[:, :, seconds], weight[:, seconds] = -by_group[:, :, firsts], weight[:, firsts]
-        scale = np.float32(2.0**-14 if half else 1)
-        by_group[:, :, odd] *= scale
+        x, weight, scale = cancelling.for_result(self.sizes, rng)
         inputs = {"input": x, "weight": weight, "bias": rng.standard_normal(len(weight), np.float32) * scale}
-        return {name: cast(each, self.format) for name, each in inputs.items() if name in self.call.tensors}
+        return {name: cast(inputs[name], self.format).reshape(each.shape) for name, each in self.call.tensors.items()}
 
 
-def _as_images(x: Array) -> Array:
+def as_images(x: Array) -> Array:
     return x if x.ndim == 4 else x[:, :, None]

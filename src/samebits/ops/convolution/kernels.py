@@ -15,7 +15,7 @@ from samebits.plans.call import Call
 from samebits.plans.kernels import plan_of
 from samebits.plans.plan import Plan, Split
 
-_MOST_SEGMENTS = 8
+MOST_SEGMENTS = 32
 _BY_CHANNEL = "ffma|depthwise_convolution|convolve_sgemm|conv2d_c1_k1|conv2d_grouped_direct|conv1D"
 """The kernels that use fused multiply-adds, and take one channel at a time."""
 
@@ -50,6 +50,18 @@ def terms_at_once(format: Format) -> int:
     return 32 // format.itemsize
 
 
+def tile_of(name: str) -> int:
+    """Return how many terms a kernel takes at each step, or 0 if its name does not tell."""
+    found = re.search(r"(?:tilesize\d+x\d+x|(?:fprop|grad)_\w*?\d+x\d+_|GemmShapeILi\d+ELi\d+ELi)(\d+)", name)
+    return int(found[1]) if found else 0
+
+
+def segments(tile: int, steps: int, count: int) -> tuple[Split, ...]:
+    """Return how Hopper's kernels split a sum: into runs of whole steps, whose sums are added in neighbouring pairs."""
+    run = tile * math.ceil(steps / count)
+    return tuple(Split(run << level) for level in reversed(range((count - 1).bit_length())))
+
+
 class Kernel(NamedTuple):
     """What decides a kernel's bits, in a form that also applies to other sizes.
 
@@ -79,7 +91,7 @@ class Kernel(NamedTuple):
             options["conversion"] = self.arithmetic if format == FP32 else None
             padded = sizes.depth + -sizes.depth % terms_at_once(format)
         if self.slices > 1 and self.slicing == "runs":
-            options["splits"] = [Split(channels * math.ceil(steps / self.slices))]
+            options["splits"] = segments(channels, steps, self.slices)
         elif self.slices > 1 and self.slicing != "runs" and sizes.depth > channels:
             options["splits"] = [Split(channels * sizes.taps, self.slices, order=self.slicing)]
         elif sizes.taps == 1 or channels >= padded == sizes.depth:
@@ -97,7 +109,7 @@ _USUAL = [
 def kernels_for(launches: Sequence[ProfiledKernel], format: Format) -> Iterator[Kernel]:
     """Yield the kernels that these launches may be, likeliest first, and then all the usual ones."""
     for launch in launches:
-        name, tile = launch.name, re.search(r"(?:tilesize\d+x\d+x|fprop_\w*?\d+x\d+_)(\d+)", launch.name)
+        name, tile = launch.name, tile_of(launch.name)
         rounding: Any = "nearest_away" if re.search("sm80_xmma_fprop|s1688fprop", name) else "nearest_even"
         if "f32f32_tf32f32" in name and format != FP32:
             rounding = "as tf32"
@@ -112,12 +124,18 @@ def kernels_for(launches: Sequence[ProfiledKernel], format: Format) -> Iterator[
         elif re.search("nvjet|(?<!implicit_)gemm_", name):
             yield Kernel(rounding, 0)
         elif tile and "segment_k_on" in name:
-            yield from (Kernel(rounding, int(tile[1]), 1, count, "runs") for count in range(2, _MOST_SEGMENTS + 1))
+            yield from (Kernel(rounding, tile, 1, count, "runs") for count in range(2, MOST_SEGMENTS + 1))
         elif tile:
             slices = launch.grid[2] if name.startswith("sm80") and "_g1_" in name else 1
-            yield Kernel(rounding, int(tile[1]), 1, slices)
-            yield Kernel(rounding, int(tile[1]), 1, slices, "last_first")
+            yield Kernel(rounding, tile, 1, slices)
+            yield Kernel(rounding, tile, 1, slices, "last_first")
     yield from _USUAL
+
+
+def cublas_plans(call: Call, launches: Sequence[ProfiledKernel]) -> Iterator[Plan]:
+    """Yield the plans of each cuBLAS kernel among the launches. The launch after one may add up its splits."""
+    for first in range(len(launches)):
+        yield from (plan_of(kernel, call) for kernel in recipes_for(call, launches[first : first + 2]))
 
 
 def recipes_of_cublas(
@@ -128,5 +146,5 @@ def recipes_of_cublas(
     for batch in dict.fromkeys((1, sizes.batch)) if sizes.taps == sizes.groups == 1 else ():
         shape = sizes.filters, places * sizes.batch // batch, sizes.channels
         call = Call("mm", *shape, TF32 if format == FP32 else format, batch=batch)
-        for kernel in recipes_for(call, launches):
-            yield ConvolutionRecipe(channels=0, plan=replace(plan_of(kernel, call), bias="rounded"))
+        for plan in cublas_plans(call, launches):
+            yield ConvolutionRecipe(channels=0, plan=replace(plan, bias="rounded"))
