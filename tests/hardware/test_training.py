@@ -11,6 +11,8 @@ import samebits as sb
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from tests.hardware import fused_optimisers, training  # noqa: E402
 from tests.hardware.operators import digest  # noqa: E402
 
@@ -109,3 +111,48 @@ def test_optimisers_take_the_foreach_kernels_only_inside_the_context():
 def test_fresh_calls_on_the_live_gpu(family):
     seeds = [secrets.randbits(32) for _ in range(60)]
     print(verdicts(family, [(seed, training.real_digest(family, seed)) for seed in seeds]))
+
+
+def indexed(x):
+    places = torch.tensor([1, 1, 0, 4, 1, 1], device=x.device)
+    return x[:, places, :, places] * 3 + x[:, :, places].sum(2).mean()
+
+
+def resized(x):
+    return torch.nn.functional.interpolate(x, (13, 17), mode="bilinear")
+
+
+def checkpointed(x):
+    def layer(x):
+        return torch.nn.functional.dropout(x.sin(), 0.3) * x
+
+    return checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=False)
+
+
+def convolved(x):
+    """A small network, each of whose layers has a gradient."""
+    from tests.torch.models import randn
+
+    for shape, options in [((64, 6, 3, 3), {"padding": 1}), ((32, 64, 3, 3), {"stride": 2}), ((32, 32, 1, 1), {})]:
+        weight = randn(*shape, dtype=x.dtype).to(x.device) * x[0, 0, 0, 0]
+        x = torch.nn.functional.conv2d(x, weight, weight[:, 0, 0, 0], **options)
+        x = torch.nn.functional.group_norm(x, 4).relu()
+    return x
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("function", [indexed, resized, checkpointed, convolved])
+def test_programs_of_several_operators_on_the_live_gpu(function):
+    given = torch.randn(5, 6, 27, 28)
+
+    def work(device="cuda"):
+        x = given.to(device, copy=True).requires_grad_()
+        torch.manual_seed(0)
+        with training.deterministic():
+            (y := function(x)).square().sum().backward()
+        return digest([y.detach(), x.grad])
+
+    with sb.torch.reproduce(sb.torch.capture(work, rows=1) if function is convolved else "h100", strict=True):
+        predicted = work("cpu")
+    assert work() == predicted

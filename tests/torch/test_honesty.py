@@ -69,7 +69,7 @@ NAMED = {
     "F.batch_norm(leaf, None, None, training=True).sum().backward()": "backward, since it takes its statistics",
     "F.interpolate(leaf[None, None], 9, mode='bilinear').sum().backward()": "atomics.*use_deterministic_algorithms",
     "F.adaptive_avg_pool2d(leaf[None], 3).sum().backward()": "atomics, and no setting",
-    "F.conv2d(image, leaf.view(1, 4, 2, 4)).sum().backward()": "convolution_backward",
+    "F.conv_transpose2d(image, leaf.view(4, 1, 2, 4)).sum().backward()": "convolution_backward",
     # Other types and forms.
     "x.double().exp()": "exp, since its result is float64",
     "x.double().cumsum(0)": "cumsum, since its result is float64",

@@ -27,6 +27,6 @@ def dropout_add_layer_norm(
         return (values + tile.load(residual[rows, columns])).to(sums.dtype)
 
     rows = Rows(x, blocks, added)
+    rows.store(sums, lambda values, _: values)
     if out is not None:
         normalise(rows, out, weight, bias, eps, is_centred=True)
-    rows.store(sums, lambda values, _: values)

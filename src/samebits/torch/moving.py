@@ -67,7 +67,7 @@ def only_moves(func: Any) -> bool:
 def computes(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
     """Whether this call could have given other results on another device."""
     if func.namespace != "aten":
-        return func.namespace not in _BOOKKEEPING
+        return func.namespace not in _BOOKKEEPING and any(map(torch.is_tensor, tree_leaves((args, kwargs, result))))
     name = func.overloadpacket.__name__.removesuffix("_")
     if func.is_view or name in COMPARES or torch.Tag.inplace_view in func.tags or torch.Tag.view_copy in func.tags:
         return False

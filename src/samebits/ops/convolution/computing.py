@@ -1,5 +1,6 @@
 """Compute a convolution by a recipe, a few rows of the image at a time, so that memory stays small."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,11 +14,12 @@ from samebits.gemm.products import matmul
 from samebits.ops.base.numbers import cast
 from samebits.ops.base.operator import Target
 from samebits.ops.convolution.geometry import Geometry
-from samebits.ops.convolution.kernels import ConvolutionRecipe, terms_at_once
+from samebits.ops.convolution.kernels import ConvolutionRecipe, Segments, terms_at_once
 from samebits.plans.plan import Plan
 from samebits.scalar.formulas import evaluate, fma
 
 MOST_TERMS = 1 << 22  # of all the windows that are in memory at once
+_MOST_PAIRED = 8
 
 
 def convolve(
@@ -25,7 +27,7 @@ def convolve(
 ) -> None:
     """Fill `out`. It, x and the weight have four axes in PyTorch's order, with any strides."""
     format, plan = as_format(x.dtype), recipe.plan
-    if sizes.depth == 1 and plan.instruction == "fma" and not plan.splits:
+    if sizes.depth == 1 and plan.instruction == "fma" and not (plan.splits or recipe.segments):
         _tap_by_tap(x, weight, bias if plan.bias == "start" else None, out, sizes)
     else:
         filters = _in_order(weight.transpose(0, 2, 3, 1), recipe, format)
@@ -33,7 +35,9 @@ def convolve(
         for images, rows in _parts(sizes, filters.shape[-1] * sizes.groups):
             windows = np.moveaxis(windows_of(x[images], sizes, rows), 3, 0)  # the groups first
             terms = _in_order(windows, recipe, format)
-            sums = summed(terms.reshape(sizes.groups, -1, terms.shape[-1]), filters.mT, recipe.plan, target)
+            sums = summed(
+                terms.reshape(sizes.groups, -1, terms.shape[-1]), filters.mT, recipe.plan, recipe.segments, target
+            )
             own = words_of(out[images, :, rows])
             own[...] = words_of(sums).reshape(*terms.shape[:-1], -1).transpose(1, 0, 4, 2, 3).reshape(own.shape)
     if bias is not None and plan.bias != "start":
@@ -56,20 +60,27 @@ def sampled(
     filters = _in_order(weight[filter].transpose(0, 2, 3, 1), recipe, format)
     if bias is not None and recipe.plan.bias == "start":
         terms, filters = np.insert(terms, 0, 1, 1), np.insert(filters, 0, bias[filter], 1)
-    sums = summed(terms[:, None], filters[:, :, None], recipe.plan, target).ravel()
+    sums = summed(terms[:, None], filters[:, :, None], recipe.plan, recipe.segments, target).ravel()
     if bias is not None and recipe.plan.bias != "start":
         evaluate(operator.add, sums, bias[filter], into=sums)
     return sums
 
 
-def summed(a: Array, b: Array, plan: Plan, target: Target) -> Array:
-    """Return a @ b by a plan, in the operands' format."""
+def summed(a: Array, b: Array, plan: Plan, segments: Segments | None, target: Target) -> Array:
+    """Return a @ b in the operands' format."""
     format, plan = as_format(a.dtype), replace(plan, bias="sum")
     dtype = TF32 if format == FP32 and plan.instruction != "fma" else None
-    engine = target.engine or "cpu"
-    return np.asarray(
-        matmul(a, b, gpu=target.gpu, dtype=dtype, out_dtype=format, plan=plan, engine=engine, threads=target.threads)
+    product = functools.partial(
+        matmul, gpu=target.gpu, dtype=dtype, plan=plan, engine=target.engine or "cpu", threads=target.threads
     )
+    if not segments:
+        return np.asarray(product(a, b, out_dtype=format))
+    parts = [product(a[..., run], b[..., run, :], out_dtype=FP32) for run in segments.runs(a.shape[-1])]
+    together = 2 if len(parts) <= _MOST_PAIRED else len(parts)
+    while len(parts) > 1:
+        groups = (parts[first : first + together] for first in range(0, len(parts), together))
+        parts = [functools.reduce(functools.partial(evaluate, operator.add), group) for group in groups]
+    return cast(parts[0], format)
 
 
 def windows_of(x: Array, sizes: Geometry, rows: slice) -> Array:

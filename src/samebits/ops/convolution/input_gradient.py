@@ -61,7 +61,7 @@ class InputRecipe(ConvolutionRecipe):
 
     def for_other_sizes(self) -> Self:
         """Return the recipe without the splits, whose number changes from one size to the next."""
-        return replace(self, plan=replace(self.plan, splits=(), k_tile=None))
+        return replace(self, plan=replace(self.plan, splits=(), k_tile=None), segments=None)
 
     def races(self, sizes: Geometry) -> bool:
         """Whether some element gets the sums of several places by atomics."""
@@ -190,17 +190,18 @@ def recipes_for(launches: Sequence[ProfiledKernel], sizes: Geometry, format: For
     phase = next((phase for phase, _ in _phases_of(sizes)), sizes)
 
     def recipe_of(kernel: Kernel, is_reversed: bool = False) -> InputRecipe:
-        plan = replace(kernel.recipe(phase, format).plan, bias="sum")
-        return InputRecipe(channels=kernel.channels, woven=kernel.woven, plan=plan, is_reversed=is_reversed)
+        own = kernel.recipe(phase, format)
+        plan = replace(own.plan, bias="sum")
+        return InputRecipe(channels=kernel.channels, plan=plan, segments=own.segments, is_reversed=is_reversed)
 
     for launch in launches:
         name, tile = launch.name, tile_of(launch.name)
         roundings: Any = ("nearest_even",) if format != FP32 or "sm90" in name else ("nearest_away", "nearest_even")
         if "dgrad_engine" in name:
             yield replace(DEPTHWISE, scattered=1, has_atomics=True)
-        elif found := re.search(r"dgrad\w*_alg1\w*<\w+, \d+, \d+, (\d),", name):
+        elif found := re.search(r"dgrad2d_alg1_1<\w+, \d+, \d+, (\d),", name):
             yield replace(DEPTHWISE, scattered=1 << int(found[1]))
-        elif re.search("ffma|depthwise|c1_k1|grouped_direct|conv1D", name):
+        elif re.search("dgrad_alg1|ffma|depthwise|c1_k1|grouped_direct|conv1D", name):
             yield from (replace(DEPTHWISE, is_reversed=flag) for flag in (False, True))
         elif tile and "dgrad" in name:
             kernels = [Kernel(rounding, tile) for rounding in roundings]

@@ -1,12 +1,13 @@
 """The orders of cuDNN's kernels, and reading them from the names and grids that a profiler shows."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from samebits.base.checks import check_range
+from samebits.base.checks import Checked, Within, check_range
 from samebits.capture.kernels import ProfiledKernel, recipes_for
 from samebits.formats.format import FP32, TF32, Format
 from samebits.ops.base.operator import Recipe
@@ -20,6 +21,26 @@ _BY_CHANNEL = "ffma|depthwise_convolution|convolve_sgemm|conv2d_c1_k1|conv2d_gro
 """The kernels that use fused multiply-adds, and take one channel at a time."""
 
 
+@dataclass(frozen=True)
+class Segments(Checked):
+    """How Hopper's kernels split a sum: into `count` runs of whole tiles, as equal as they can be, the longer ones last.
+
+    The runs' sums are taken from last to first. Up to eight are added in neighbouring pairs, and more in that order.
+    """
+
+    tile: Annotated[int, Within(1, 1024)]
+    count: Annotated[int, Within(2, 1024)]
+
+    def __str__(self) -> str:
+        return f"{self.count} segments of whole {self.tile}s"
+
+    def runs(self, terms: int) -> list[slice]:
+        """Return the runs from last to first."""
+        least, longer = divmod(-(-terms // self.tile), self.count)
+        ends = itertools.accumulate([least] * (self.count - longer) + [least + 1] * longer, initial=0)
+        return [slice(self.tile * first, self.tile * end) for first, end in itertools.pairwise(ends)][::-1]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionRecipe(Recipe):
     """The terms of an output are put in order, and are then summed by a plan, as those of a matrix product are.
@@ -30,11 +51,13 @@ class ConvolutionRecipe(Recipe):
             with no padding.
         woven: So many instructions share a run of terms. Each takes a quarter of its terms from each quarter of the
             run, as it does if the threads load their operands straight from global memory in long vectors.
+        segments: If there are any, the plan sums each of them.
     """
 
     channels: int
     plan: Plan
     woven: int = 1
+    segments: Segments | None = None
 
     def __post_init__(self) -> None:
         check_range("channels", self.channels, 0, 1024)
@@ -42,7 +65,8 @@ class ConvolutionRecipe(Recipe):
 
     def __str__(self) -> str:
         weaving = f" woven into {self.woven} instructions" if self.woven > 1 else ""
-        return f"{self.channels or 'all'} channels at a time{weaving}, {self.plan}"
+        cut = f", in {self.segments}" if self.segments else ""
+        return f"{self.channels or 'all'} channels at a time{weaving}, {self.plan}{cut}"
 
 
 def terms_at_once(format: Format) -> int:
@@ -56,12 +80,6 @@ def tile_of(name: str) -> int:
     return int(found[1]) if found else 0
 
 
-def segments(tile: int, steps: int, count: int) -> tuple[Split, ...]:
-    """Return how Hopper's kernels split a sum: into runs of whole steps, whose sums are added in neighbouring pairs."""
-    run = tile * math.ceil(steps / count)
-    return tuple(Split(run << level) for level in reversed(range((count - 1).bit_length())))
-
-
 class Kernel(NamedTuple):
     """What decides a kernel's bits, in a form that also applies to other sizes.
 
@@ -71,7 +89,7 @@ class Kernel(NamedTuple):
         channels: As in a recipe.
         woven: As in a recipe.
         slices: The number of parts into which the blocks of channels are split.
-        slicing: Whether the parts take blocks in turn, and which is added first, or else take runs of adjacent steps.
+        slicing: Whether the parts take blocks in turn, and which is added first, or else are `Segments`.
     """
 
     arithmetic: Literal["fma", "fma from the bias", "nearest_even", "nearest_away", "as tf32"]
@@ -82,7 +100,7 @@ class Kernel(NamedTuple):
 
     def recipe(self, sizes: Geometry, format: Format) -> ConvolutionRecipe:
         """Return the recipe for a call. Kernels that sum it alike give equal recipes."""
-        channels, steps = self.channels, sizes.taps * math.ceil(sizes.depth / (self.channels or sizes.depth))
+        channels, segments = self.channels, None
         options: dict[str, Any] = {"bias": "start" if self.arithmetic == "fma from the bias" else "rounded"}
         if self.arithmetic.startswith("fma"):
             options["instruction"], padded = "fma", sizes.depth
@@ -91,12 +109,14 @@ class Kernel(NamedTuple):
             options["conversion"] = self.arithmetic if format == FP32 else None
             padded = sizes.depth + -sizes.depth % terms_at_once(format)
         if self.slices > 1 and self.slicing == "runs":
-            options["splits"] = segments(channels, steps, self.slices)
+            segments = Segments(channels, self.slices)
         elif self.slices > 1 and self.slicing != "runs" and sizes.depth > channels:
             options["splits"] = [Split(channels * sizes.taps, self.slices, order=self.slicing)]
         elif sizes.taps == 1 or channels >= padded == sizes.depth:
             channels = 0
-        return ConvolutionRecipe(channels=min(channels, padded), plan=Plan(**options), woven=self.woven)
+        return ConvolutionRecipe(
+            channels=min(channels, padded), plan=Plan(**options), woven=self.woven, segments=segments
+        )
 
 
 _USUAL = [
@@ -145,6 +165,7 @@ def recipes_of_cublas(
     places = math.prod(sizes.result_size)
     for batch in dict.fromkeys((1, sizes.batch)) if sizes.taps == sizes.groups == 1 else ():
         shape = sizes.filters, places * sizes.batch // batch, sizes.channels
-        call = Call("mm", *shape, TF32 if format == FP32 else format, batch=batch)
-        for plan in cublas_plans(call, launches):
-            yield ConvolutionRecipe(channels=0, plan=replace(plan, bias="rounded"))
+        for is_turned in (False, True):
+            call = Call("mm", *shape, TF32 if format == FP32 else format, batch=batch, transposed_a=is_turned)
+            for plan in cublas_plans(call, launches):
+                yield ConvolutionRecipe(channels=0, plan=replace(plan, bias="rounded"))

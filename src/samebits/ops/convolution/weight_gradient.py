@@ -1,5 +1,6 @@
 """The gradient of a convolution's weight. Each element is one long sum, over the images and the places in them."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +15,16 @@ from samebits.formats.format import FP32, TF32, Format, as_format
 from samebits.ops.base.operator import Recipe, Target
 from samebits.ops.convolution.computing import MOST_TERMS, summed, windows_of
 from samebits.ops.convolution.geometry import Geometry
-from samebits.ops.convolution.kernels import MOST_SEGMENTS, cublas_plans, segments, tile_of
+from samebits.ops.convolution.kernels import MOST_SEGMENTS, Segments, cublas_plans, tile_of
 from samebits.plans.call import Call
 from samebits.plans.plan import Plan, Split
 
 _TRIAL_OUTPUTS = 64
 _WARP, _MOST_WARPS = 32, 8
 _BY_A_WARP = Plan((Split(1, _WARP, folds=(16, 8, 4, 2)),), "fma")
+_BY_A_BLOCK = Plan((Split(1, 128, folds=(64, 32, 16, 8, 4, 2)),), "fma")
+_IN_SLICES = Plan((Split(4096),), "fma")
+_AT_ANY_SIZE = (_BY_A_WARP, _BY_A_BLOCK, _IN_SLICES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +35,21 @@ class WeightRecipe(Recipe):
         images: With `together`, the plan sums all the terms. With `apart` or `rounded`, it sums each image's, and those
             sums are added in order, after being rounded to the result's format in the second case. With `warps`, up to
             eight warps take the images in turn. With `atomics`, there is no fixed order.
+        segments: If there are any, the plan sums each of them.
     """
 
     plan: Plan
     images: Literal["together", "apart", "rounded", "warps", "atomics"] = "together"
+    segments: Segments | None = None
 
     def __str__(self) -> str:
-        return str(self.plan) if self.images == "together" else f"{self.plan}, with the images {self.images}"
+        text = f"{self.plan}, in {self.segments}" if self.segments else str(self.plan)
+        return text if self.images == "together" else f"{text}, with the images {self.images}"
 
     def for_other_sizes(self) -> Self:
         """Return the recipe without the splits whose number changes from one size to the next."""
-        return self if self.plan == _BY_A_WARP else replace(self, plan=replace(self.plan, splits=()))
+        splits = self.plan.splits if self.plan in _AT_ANY_SIZE else ()
+        return replace(self, plan=replace(self.plan, splits=splits), segments=None)
 
     def races(self, sizes: Geometry) -> bool:
         return self.images == "atomics"
@@ -60,7 +68,7 @@ def _sums(a: Array, b: Array, recipe: WeightRecipe, target: Target) -> Array:
     elif recipe.images != "together" and batch > 1:
         outer = [Split(places, partial=as_format(a.dtype) if recipe.images == "rounded" else FP32)]
     a, b = (x.reshape(*x.shape[:-2], -1) for x in (a, b))
-    return summed(a, b.mT, replace(recipe.plan, splits=(*outer, *recipe.plan.splits)), target)
+    return summed(a, b.mT, replace(recipe.plan, splits=(*outer, *recipe.plan.splits)), recipe.segments, target)
 
 
 def compute(upstream: Array, x: Array, out: Array, sizes: Geometry, recipe: WeightRecipe, target: Target) -> None:
@@ -97,29 +105,38 @@ def recipes_for(launches: Sequence[ProfiledKernel], sizes: Geometry, format: For
             is_alone = launch.grid[2] == 1 or launch.grid[2] == sizes.batch == 2  # two sums add alike in either order
             yield WeightRecipe(plan=Plan(instruction="fma"), images="rounded" if is_alone else "atomics")
         elif "wgrad_alg1" in name:
-            yield WeightRecipe(plan=Plan(instruction="fma"))
+            yield from (WeightRecipe(plan=plan) for plan in (_IN_SLICES, Plan(instruction="fma")))
+        elif "conv1D" in name:
+            yield WeightRecipe(plan=_BY_A_BLOCK, images="apart")
         elif "grouped_direct" in name:
             yield WeightRecipe(plan=_BY_A_WARP)
         elif tile and "wgrad" in name.lower() and "depthwise" not in name:
-            yield from (WeightRecipe(plan=plan) for plan in _plans_of_tiles(launch, tile, sizes, format))
+            yield from _recipes_of_tiles(launch, tile, sizes, format)
     yield from _recipes_of_cublas(launches, sizes, format)
 
 
-def _plans_of_tiles(launch: ProfiledKernel, tile: int, sizes: Geometry, format: Format) -> Iterator[Plan]:
-    """Hopper's kernels cut float32 to tf32, and split the sum into runs. In older ones, blocks take tiles in turn."""
+def _recipes_of_tiles(launch: ProfiledKernel, tile: int, sizes: Geometry, format: Format) -> Iterator[WeightRecipe]:
+    """Hopper's kernels cut float32 to tf32, and may have segments. In others, blocks and warps take turns."""
     name, steps = launch.name, -(-sizes.batch * math.prod(sizes.result_size) // tile)
-    choices: list[tuple[Split, ...]] = [()]
-    if "segment_k_on" in name:
-        choices = [segments(tile, steps, count) for count in range(2, MOST_SEGMENTS + 1)]
-    elif (slices := min(launch.grid[2], steps)) > 1:
+    if name.startswith("sm90"):
+        plan = Plan(conversion="toward_zero" if format == FP32 else None)
+        if "segment_k_on" not in name:
+            yield WeightRecipe(plan=plan)
+            return
+        yield from (
+            WeightRecipe(plan=plan, segments=Segments(tile, n)) for n in range(2, min(steps, MOST_SEGMENTS) + 1)
+        )
+        return
+    warps = re.search(r"warpsize\dx\dx([2-8])", name)
+    inner, choices = (Split(tile // int(warps[1]), int(warps[1])),) if warps else (), [tuple[Split, ...]()]
+    if (slices := min(launch.grid[2], steps)) > 1:
         orders: Any = "ascending", "last_first"
         choices += [(Split(tile, slices, order=order, running=each),) for order in orders for each in (FP32, format)]
-    roundings: Any = ["toward_zero"] if name.startswith("sm90") else ["nearest_away", "nearest_even"]
-    for splits in choices:
-        if "ffma" in name:
-            yield Plan(splits, "fma")
-        else:
-            yield from (Plan(splits, conversion=each if format == FP32 else None) for each in roundings)
+    roundings: Any = ("nearest_away", "nearest_even") if format == FP32 and "ffma" not in name else (None,)
+    for splits, rounding in itertools.product(choices, roundings):
+        if "f32f32_tf32f32" in name and format != FP32:  # it widens 16-bit operands, and so takes only 8 at once
+            yield WeightRecipe(plan=Plan(splits + inner, "mma", 8))
+        yield WeightRecipe(plan=Plan(splits + inner, "fma" if "ffma" in name else None, conversion=rounding))
 
 
 def _recipes_of_cublas(launches: Sequence[ProfiledKernel], sizes: Geometry, format: Format) -> Iterator[WeightRecipe]:

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from samebits.tile.compiler import placement
 from samebits.tile.compiler.extents import Extents, extents
 from samebits.tile.compiler.schedule import Schedule, Unfit
-from samebits.tile.language.ir import StageOp
+from samebits.tile.language.ir import LONG_ROW_LANES, LONG_RUN, LoadOp, StageOp, is_long
 from samebits.tile.language.program import Program
 from samebits.tile.targets.estimate import Estimate, straddling
 from samebits.tile.targets.facts import INSTRUCTIONS, METAL_LIMITS
@@ -17,6 +17,7 @@ from samebits.tile.targets.target import Target
 
 _SMALLEST = Schedule(64, 16, 1, 4)
 _WITH_NO_PRODUCTS = Schedule(64, 32, 1, 4, persistent=False)  # many small blocks hide the latency of loads
+_MANY_ROWS = 1 << 14
 _MOST_WHOLE_ROWS = 32  # for one warp, in a grid with no columns; with more, attention spills registers on AMD
 
 
@@ -26,7 +27,7 @@ def candidates(program: Program, target: Target, shapes: Sequence[Sequence[int]]
     If there is none, raise `Unfit` to say why.
     """
     if program.has_long_rows:
-        return _for_long_rows(program, target)
+        return _for_long_rows(program, target, shapes)
     facts, stages = INSTRUCTIONS[target.instruction], program.of_kind(StageOp)
     widths = facts.columns if program.grid.columns is not None else (128,)
     if any(op.shape[placement.contiguous_axis(program, op)] == "columns" for op in stages):
@@ -72,9 +73,15 @@ def _chosen(program: Program, target: Target) -> dict[tuple[object, ...], Schedu
     return {}
 
 
-def _for_long_rows(program: Program, target: Target) -> Iterator[Schedule]:
-    """Each warp should have as few rows as it can, so that a few rows are still spread widely."""
-    schedules = [Schedule(16, 16, 1, warps, persistent=False) for warps in (16, 8, 4)]
+def _for_long_rows(program: Program, target: Target, shapes: Sequence[Sequence[int]]) -> Iterator[Schedule]:
+    """Each warp should have as few rows as it can, so that a few rows are still spread widely.
+
+    But with very many rows that are each too short for one load by every lane, a warp needs several to be kept busy.
+    """
+    width = max((shapes[op.window.array][-1] for op in program.of_kind(LoadOp) if is_long(op.shape[1])), default=0)
+    batches, rows, _ = extents(program, shapes)
+    is_thin = target.nvidia and width <= LONG_ROW_LANES * LONG_RUN and math.prod(batches) * rows >= _MANY_ROWS
+    schedules = [Schedule(16, 16, 1, warps, persistent=False) for warps in ((4, 8, 16) if is_thin else (16, 8, 4))]
     if fitting := [each for each in schedules if _fits(program, target, each)]:
         return iter(fitting)
     raise Unfit(f"{program.name} is too large for {target.architecture}: its tiles need too many registers")
