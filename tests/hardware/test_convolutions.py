@@ -4,7 +4,9 @@ import json
 import os
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import samebits as sb
@@ -13,30 +15,68 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
 
-from samebits.ops.convolution import computing, weight_gradient  # noqa: E402
+from samebits.ops.base.operator import Target  # noqa: E402
+from samebits.ops.convolution import cancelling, computing, input_gradient, weight_gradient  # noqa: E402
 from samebits.ops.convolution.backward import ConvolutionGradient, GradientRecipe  # noqa: E402
+from samebits.ops.convolution.geometry import Geometry  # noqa: E402
 from samebits.ops.convolution.input_gradient import InputRecipe  # noqa: E402
 from samebits.ops.convolution.weight_gradient import WeightRecipe  # noqa: E402
 from tests.hardware import convolutions  # noqa: E402
 from tests.hardware.operators import digest  # noqa: E402
+from tests.hardware.training import deterministic  # noqa: E402
 from tests.helpers import seeded  # noqa: E402
 from tests.torch.models import randn  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-HASHES = json.loads(convolutions.RECORDED.read_text())["hashes"]
+RECORDED = json.loads(convolutions.RECORDED.read_text())
 
 
 @pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
-@pytest.mark.parametrize(("gpu", "least"), [(convolutions.CAPTURED, 199), ("h100", 164)], ids=["captured", "predicted"])
+@pytest.mark.parametrize(("gpu", "least"), [(convolutions.CAPTURED, 200), ("h100", 164)], ids=["captured", "predicted"])
 def test_random_convolutions_are_right_or_in_doubt(gpu, least):
     found, gpu = Counter(), gpu if gpu == "h100" else sb.torch.Capture.load(gpu)
-    for seed, expected in enumerate(HASHES):
+    for seed, expected in enumerate(RECORDED["hashes"]):
         call, text = convolutions.random_call(seed)
         with sb.torch.reproduce(gpu) as run:
             is_right = digest(call()) == expected
         assert is_right or not run.is_certain, text
         found[is_right] += 1
     assert found[True] >= least
+
+
+@pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
+@pytest.mark.parametrize(("gpu", "least"), [(convolutions.CAPTURED, 187), ("h100", 103)], ids=["captured", "predicted"])
+def test_their_gradients_are_right_or_in_doubt(gpu, least):
+    found, gpu = Counter(), gpu if gpu == "h100" else sb.torch.Capture.load(gpu)
+    for seed, expected in enumerate(RECORDED["gradients"]):
+        call, text = convolutions.random_call(seed)
+        with sb.torch.reproduce(gpu) as run, deterministic():
+            is_right = digest(call(with_gradients=True)) == expected
+        assert is_right or not run.is_certain, text
+        found[is_right] += 1
+    assert found[True] >= least
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_trial_tells_a_depthwise_kernels_two_directions_apart(dtype, stride):
+    sizes, target = Geometry(1, 32, 32, 32, (1, 40), (1, 7), (1, stride), (0, 3), (1, 1)), Target("h100")
+    upstream, weight = (sb.cast(x, dtype) for x in cancelling.for_input_gradient(sizes, seeded("trial"))[:2])
+    out, usual = np.empty(sizes.input_shape, weight.dtype), input_gradient.DEPTHWISE
+    input_gradient.compute(upstream, weight, out, sizes, turned := replace(usual, is_reversed=True), target)
+    fits = input_gradient.tester(upstream, weight, out, sizes, target)
+    assert (fits(usual), fits(turned)) == (False, True)
+
+
+def test_a_gradient_that_races_is_named_with_its_remedy():
+    x, weight = torch.ones(8, 3, 224, 224), torch.ones(64, 3, 7, 7, requires_grad=True)
+    for is_deterministic in (False, True):
+        with (
+            sb.torch.reproduce("h100") as run,
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=is_deterministic),
+        ):
+            F.conv2d(x, weight, stride=2, padding=3).sum().backward()
+        assert ("convolution_backward adds" in str(run), run.is_certain) == (not is_deterministic, is_deterministic)
 
 
 @pytest.mark.parametrize("name", ["pretrained ResNet-18 in float32", "ResNet-50", "ViT-B/16", "Whisper base"])
@@ -130,7 +170,6 @@ def test_a_trial_finds_the_kernel_that_a_device_follows(monkeypatch):
     """The device is the emulator, made to take channels 16 at a time, which the table would not."""
     from samebits import ops
     from samebits.ops.base.live import LiveCall
-    from samebits.ops.base.operator import Target
     from samebits.ops.convolution import Convolution
     from samebits.ops.convolution.kernels import Kernel
     from samebits.torch.calls import Arguments

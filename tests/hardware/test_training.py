@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 import samebits as sb
+from tests.helpers import seeded
 
 torch = pytest.importorskip("torch")
 
@@ -131,10 +132,8 @@ def checkpointed(x):
 
 def convolved(x):
     """A small network, each of whose layers has a gradient."""
-    from tests.torch.models import randn
-
     for shape, options in [((64, 6, 3, 3), {"padding": 1}), ((32, 64, 3, 3), {"stride": 2}), ((32, 32, 1, 1), {})]:
-        weight = randn(*shape, dtype=x.dtype).to(x.device) * x[0, 0, 0, 0]
+        weight = torch.from_numpy(seeded("filters").standard_normal(shape, "float32")).to(x.device) * x[0, 0, 0, 0]
         x = torch.nn.functional.conv2d(x, weight, weight[:, 0, 0, 0], **options)
         x = torch.nn.functional.group_norm(x, 4).relu()
     return x

@@ -19,10 +19,16 @@ if TYPE_CHECKING:
     from samebits.tile.compiler.emitter import Emitter
     from samebits.tile.targets.target import Target
 
-Name = Annotated[str, Argument(help="gemm, fused (adds bias and GELU), three-pass (unfused), attention or causal.")]
+Name = Annotated[
+    str,
+    Argument(
+        help="gemm, fused (adds bias and GELU), three-pass (unfused), attention, causal, query-gradient, "
+        "key-gradients, rotary or add-norm."
+    ),
+]
 TargetName = Annotated[str, Option("--target", help="sm_90a, sm_89, gfx942, gfx950, metal, or a card such as a100.")]
 Dtype = Annotated[str | None, Option(help="The operands' format. By default bf16, or fp16 for Metal.")]
-Shape = Annotated[str | None, Option(help="MxNxK, or attention's HEADSxLENGTHxD, for which to choose the schedule.")]
+Shape = Annotated[str | None, Option(help="MxNxK, or else HEADSxLENGTHxD, for which to choose the schedule.")]
 Tile = Annotated[str | None, Option(metavar="ROWSxCOLUMNS", help="The tile size, instead of the default one.")]
 Stages = Annotated[int | None, Option(help="The number of pipeline stages, instead of the default one.")]
 Warps = Annotated[int | None, Option(help="The number of computing warps. On AMD, 8 is ping-pong and 4 interleaves.")]
@@ -41,7 +47,7 @@ def _emitters(
     from samebits.kernels import samples
 
     usual_dtype, head_size = ("bf16", 128) if target.card else ("fp16", 64)  # Metal has no card
-    usual = f"16x4096x{head_size}" if name in samples.ATTENTIONS else "4096x4096x4096"
+    usual = f"16x4096x{head_size}" if name in samples.OF_HEADS else "4096x4096x4096"
     format, sizes = as_format(dtype or usual_dtype), options.sizes(shape or usual, "--shape", usual)
     fields = {key: value for key, value in fields.items() if value is not None}
     if tile:

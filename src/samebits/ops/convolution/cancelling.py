@@ -22,8 +22,31 @@ def _cancel(x: Array, partner: Array | None, rng: np.random.Generator) -> np.flo
     return scale
 
 
+def _spread(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return values of many sizes. A short sum of 16-bit values of one size would be exact in any order."""
+    return np.asarray(np.ldexp(rng.standard_normal(shape, np.float32), rng.integers(-6, 5, shape, np.int32)))
+
+
+def _level(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return images that have one value in each channel."""
+    return np.broadcast_to(4 * rng.standard_normal((shape[1], 1, 1), np.float32), shape).copy()
+
+
+def _cancelling_windows(sizes: Geometry, phases: tuple[int, int], rng: np.random.Generator) -> tuple[Array, np.float32]:
+    """Return a weight whose places cancel in each phase of a window. It is for sums that have only one channel."""
+    weight, scale = _spread(sizes.weight_shape, rng), np.float32(1)
+    for row, column in np.ndindex(phases):
+        own = weight[:, :, row :: phases[0], column :: phases[1]]
+        places = own.reshape(*own.shape[:2], -1).copy()
+        scale = min(scale, _cancel(places, None, rng))
+        own[...] = places.reshape(own.shape)
+    return weight, scale
+
+
 def for_result(sizes: Geometry, rng: np.random.Generator) -> tuple[Array, Array, np.float32]:
     """Return an input and a weight, whose channels cancel."""
+    if sizes.depth == 1:
+        return _level(sizes.input_shape, rng), *_cancelling_windows(sizes, (1, 1), rng)
     x, weight = (rng.standard_normal(shape, np.float32) for shape in (sizes.input_shape, sizes.weight_shape))
     by_group = x.reshape(sizes.batch, sizes.groups, sizes.depth, -1)
     return x, weight, _cancel(np.moveaxis(by_group, 2, -1), np.moveaxis(weight, 1, -1), rng)
@@ -31,7 +54,9 @@ def for_result(sizes: Geometry, rng: np.random.Generator) -> tuple[Array, Array,
 
 def for_input_gradient(sizes: Geometry, rng: np.random.Generator) -> tuple[Array, Array, np.float32]:
     """Return the result's gradient and a weight, whose filters cancel."""
-    upstream, weight = (rng.standard_normal(shape, np.float32) for shape in (sizes.result_shape, sizes.weight_shape))
+    if sizes.filters == sizes.groups:
+        return _level(sizes.result_shape, rng), *_cancelling_windows(sizes, sizes.stride, rng)
+    upstream, weight = rng.standard_normal(sizes.result_shape, np.float32), _spread(sizes.weight_shape, rng)
     each = sizes.groups, sizes.filters // sizes.groups, -1
     return upstream, weight, _cancel(upstream.reshape(sizes.batch, *each).swapaxes(2, 3), weight.reshape(each).mT, rng)
 
@@ -41,8 +66,7 @@ def for_weight_gradient(sizes: Geometry, rng: np.random.Generator) -> tuple[Arra
 
     The places whose windows have no padding cancel, and the others are small.
     """
-    upstream = rng.standard_normal(sizes.result_shape, np.float32)
-    x = np.broadcast_to(rng.standard_normal((sizes.channels, 1, 1), np.float32), sizes.input_shape).copy()
+    upstream, x = _spread(sizes.result_shape, rng), _level(sizes.input_shape, rng)
     axes = zip(sizes.size, sizes.padding, sizes.reach, sizes.stride, strict=True)
     whole = [
         slice(-(-padding // step), max(0, (size + padding - reach) // step + 1)) for size, padding, reach, step in axes

@@ -202,7 +202,8 @@ def recipes_for(launches: Sequence[ProfiledKernel], sizes: Geometry, format: For
         elif found := re.search(r"dgrad2d_alg1_1<\w+, \d+, \d+, (\d),", name):
             yield replace(DEPTHWISE, scattered=1 << int(found[1]))
         elif re.search("dgrad_alg1|ffma|depthwise|c1_k1|grouped_direct|conv1D", name):
-            yield from (replace(DEPTHWISE, is_reversed=flag) for flag in (False, True))
+            is_likely = bool(re.search("c1_k1|conv1D|xmma_depthwise", name))
+            yield from (replace(DEPTHWISE, is_reversed=flag) for flag in (is_likely, not is_likely))
         elif tile and "dgrad" in name:
             kernels = [Kernel(rounding, tile) for rounding in roundings]
             if "segment_k_on" in name:

@@ -23,7 +23,7 @@ _BY_CHANNEL = "ffma|depthwise_convolution|convolve_sgemm|conv2d_c1_k1|conv2d_gro
 
 @dataclass(frozen=True)
 class Segments(Checked):
-    """How Hopper's kernels split a sum: into `count` runs of whole tiles, as equal as they can be, the longer ones last.
+    """How Hopper's kernels split a sum: into `count` nearly equal runs of whole tiles, the longer ones last.
 
     The runs' sums are taken from last to first. Up to eight are added in neighbouring pairs, and more in that order.
     """
