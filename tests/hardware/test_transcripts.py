@@ -46,4 +46,4 @@ def test_fresh_transcripts_on_the_live_gpu(number):
     for each in transcripts.made(seed, "cuda"):
         found = sb.verify(each, model=transcripts.model_of(each.model, each.dtype), engine=("cpu", "cuda")[seed % 2])
         print(f"seed {seed}: {found}")
-        assert found.verdict != "refuted"
+        assert found.verdict != "refuted", f"seed {seed}: {found}"

@@ -338,6 +338,19 @@ def test_the_quick_draw_is_the_one_that_transformers_makes(seed):
             assert judge.chosen(step, logits) == judge.drawn(step, logits, Stream(seed, 8 + step * step_size))
 
 
+@pytest.mark.parametrize("penalty", [1.05, 1.1, 1.2, 1.3])
+def test_a_penalised_score_ties_with_another_just_where_it_does_in_generate(penalty):
+    decoding = Decoding(repetition_penalty=penalty)
+    transcript = dataclasses.replace(honest(), prompt=(0, 2), decoding=decoding, batch=Batch())
+    mode = reproducing_mode(ScalingMode, Target("h100"))
+    processor = transformers.RepetitionPenaltyLogitsProcessor(penalty)
+    with reproducing(mode):
+        for rival in range(20, 2000, 20):
+            for logits in ([round(rival * penalty), rival, 0], [0, rival, round(rival * penalty)]):
+                expected = processor(torch.tensor([[0, 2]]), torch.tensor([logits], dtype=torch.float32)).argmax()
+                assert Judge(transcript, mode).chosen(0, np.float32(logits)) == expected
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_search_finds_any_timing_even_one_that_shows_late(seed):
     """A made-up GPU offers forks that depend on the path. A wrong turn shows up to three steps later."""

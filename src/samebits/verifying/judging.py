@@ -119,5 +119,5 @@ class Judge:
 
 
 def _reciprocal(x: float) -> np.float32:
-    """CUDA divides by a Python number by multiplying with this."""
-    return np.float32(1) / np.float32(x)
+    """CUDA divides by a Python number by multiplying with this, which is taken in float64 and then rounded."""
+    return np.float32(1 / x)
