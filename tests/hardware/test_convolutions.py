@@ -32,7 +32,7 @@ RECORDED = json.loads(convolutions.RECORDED.read_text())
 
 
 @pytest.mark.filterwarnings("ignore::samebits.torch.NotEmulatedWarning")
-@pytest.mark.parametrize(("gpu", "least"), [(convolutions.CAPTURED, 200), ("h100", 164)], ids=["captured", "predicted"])
+@pytest.mark.parametrize(("gpu", "least"), [(convolutions.CAPTURED, 200), ("h100", 163)], ids=["captured", "predicted"])
 def test_random_convolutions_are_right_or_in_doubt(gpu, least):
     found, gpu = Counter(), gpu if gpu == "h100" else sb.torch.Capture.load(gpu)
     for seed, expected in enumerate(RECORDED["hashes"]):

@@ -130,6 +130,12 @@ def checkpointed(x):
     return checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=False)
 
 
+def normalised(x):
+    """The layout of batch norm's gradient decides the order in which the scale's gradient is summed."""
+    x = x.contiguous(memory_format=torch.channels_last) * x[:1, :, :1, :1]
+    return torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)
+
+
 def convolved(x):
     """A small network, each of whose layers has a gradient."""
     for shape, options in [((64, 6, 3, 3), {"padding": 1}), ((32, 64, 3, 3), {"stride": 2}), ((32, 32, 1, 1), {})]:
@@ -141,7 +147,7 @@ def convolved(x):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("function", [indexed, resized, checkpointed, convolved])
+@pytest.mark.parametrize("function", [indexed, resized, checkpointed, normalised, convolved])
 def test_programs_of_several_operators_on_the_live_gpu(function):
     given = torch.randn(5, 6, 27, 28)
 

@@ -87,6 +87,27 @@ def scattering(r):
     return r.choice(calls.split(";")).strip(), names
 
 
+def without_cudnn(x, weight, bias, mean, variance, momentum):
+    with torch.backends.cudnn.flags(enabled=False):
+        return F.batch_norm(x, mean, variance, weight, bias, True, momentum)
+
+
+def own_batch_norm(r):
+    """Training with cuDNN off. Several blocks share a large channel, and gradients come in both layouts."""
+    batch, channels = r.size(2, 24), r.choice([r.size(1, 70), r.size(30, 70)])
+    side = max(2, math.isqrt(r.choice([3000, 60000, 500000]) // (batch * channels)))
+    x = r.normal([batch, channels, side, side + 1], r.choice([torch.float32, None]), shift=r.choice([0, 1]))
+    last = x.contiguous(memory_format=torch.channels_last)
+    x = r.choice([x, last, last, x[..., 1:], last[:, :, 1:], last.permute(0, 2, 3, 1).flatten(0, 2)])
+    wide = r.choice([x.dtype, torch.float32])
+    names = {"x": x, "s": r.uniform(0.05, 0.9)} | {name: r.normal([channels], wide) for name in "wbuv"}
+    given = r.choice(
+        ["x, w, b", "x, w, b", "x, w, b", "x, None, None", "x, w.detach(), b.detach()", "x.detach(), w, b"]
+    )
+    call = f"without_cudnn({given}, (m := u.detach().clone()), (n := v.detach().abs()), s)"
+    return f"({call}{r.choice(['', '.movedim(1, -1)'])}, m, n)", names
+
+
 def batch_norm(r):
     x = r.image()
     x = r.choice([x, x, x, x.flatten(2), x[:, :, 0, 0].repeat(3, 1) * r.normal([3 * len(x), 1])])
@@ -167,7 +188,7 @@ def clipping(r):
 _AS_FORWARD = ("arithmetic", "reduction", "scan", "softmax", "channel_norm", "resampling")
 BACKWARD = {
     **{name: operators.FAMILIES[name] for name in _AS_FORWARD},
-    **{f.__name__: f for f in (activation, norm, loss, embedding, scattering, batch_norm)},
+    **{f.__name__: f for f in (activation, norm, loss, embedding, scattering, batch_norm, own_batch_norm)},
     "cudnn": lambda r: attention(r, "CUDNN_ATTENTION"),
     "flash": lambda r: attention(r, "FLASH_ATTENTION"),
     "efficient": lambda r: attention(r, "EFFICIENT_ATTENTION"),
@@ -183,7 +204,8 @@ def random_call(family, seed, device="cpu"):
     used = {name: names[name] for name in compile(text, "<call>", "eval").co_names if name in names}
     floats = [name for name, x in used.items() if family in BACKWARD and torch.is_tensor(x) and x.is_floating_point()]
     floats = [name for name in floats if not (family == "channel_norm" and name in "uv")]  # the running statistics
-    scope = {"torch": torch, "F": F, "math": math} | {f.__name__: f for f in (attend, steps, clipped, unscaled)}
+    scope = {"torch": torch, "F": F, "math": math}
+    scope |= {f.__name__: f for f in (attend, steps, clipped, unscaled, without_cudnn)}
 
     def call():
         torch.manual_seed(seed)

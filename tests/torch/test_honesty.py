@@ -66,7 +66,8 @@ NAMED = {
     "double_into(n, x)": "double_into",
     "Gamma.apply(x)": "lgamma",
     # Backward passes.
-    "F.batch_norm(leaf, None, None, training=True).sum().backward()": "backward, since it takes its statistics",
+    "torch.batch_norm(image, *x.T[:4], True, 0.1, 1e-5, False)": "batch_norm, since cuDNN",
+    "nn.BatchNorm2d(4)(image).sum().backward()": "batch_norm, since cuDNN takes the batch's statistics",
     "F.interpolate(leaf[None, None], 9, mode='bilinear').sum().backward()": "atomics.*use_deterministic_algorithms",
     "F.adaptive_avg_pool2d(leaf[None], 3).sum().backward()": "atomics, and no setting",
     "F.conv_transpose2d(image, leaf.view(4, 1, 2, 4)).sum().backward()": "convolution_backward",

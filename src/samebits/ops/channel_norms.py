@@ -1,10 +1,13 @@
-"""Group norm, and batch norm with running statistics."""
+"""Group norm and batch norm."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from samebits.base.errors import optional
+from samebits.formats.arrays import Array
 from samebits.formats.format import Format
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
@@ -12,11 +15,15 @@ from samebits.ops.base.elementwise import result_layout
 from samebits.ops.base.numbers import cast, float_format, new_array
 from samebits.ops.base.operator import FixedOperator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
+from samebits.ops.statistics import Variance
+from samebits.reductions.channels import moments_by_planes, moments_by_rows
 from samebits.reductions.tree import WARP, Fold, block_tree
 from samebits.scalar.formulas import Real, evaluate, fma
 from samebits.scalar.functions import rsqrt
 
+CUDNN_TRAINS = "cuDNN takes the batch's statistics in an unknown order; with torch.backends.cudnn off, it is reproduced"
 _THREADS = 512
+_RUNNING = ("running_mean", "running_var")
 
 
 def _check_channels(call: OpCall) -> TensorLayout:
@@ -29,6 +36,16 @@ def _check_channels(call: OpCall) -> TensorLayout:
     if 0 in x.shape:
         raise SameEverywhere("its input is empty")
     return x
+
+
+def has_channels_innermost(x: TensorLayout) -> bool:
+    """Say whether the values are dense with the channels innermost, however the axes of length 1 are strided."""
+    order = [0, *range(2, len(x.shape)), 1]
+    is_dense = all(
+        x.shape[axis] == 1 or x.strides[axis] == math.prod(x.shape[each] for each in order[place + 1 :])
+        for place, axis in enumerate(order)
+    )
+    return is_dense and (len(x.shape) in (4, 5) or (x.strides[1] == 1 and 1 in (x.shape[1], math.prod(x.shape[2:]))))
 
 
 def _group_factor(squares: Real, count: Real, eps: Real, format: Format) -> Real:
@@ -86,6 +103,10 @@ def _batch_norm(x: Real, mean: Real, factor: Real, weight: Real, bias: Real, fol
     return fma(weight * (x - mean), factor, bias)
 
 
+def _running(new: Real, old: Real, correction: Real, momentum: Real) -> Real:
+    return fma(new * correction, momentum, (1 - momentum) * old)
+
+
 class BatchNorm(FixedOperator):
     """PyTorch's own kernel, and cuDNN's, which takes most calls whose parameters are float32."""
 
@@ -94,24 +115,57 @@ class BatchNorm(FixedOperator):
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
         x = _check_channels(call)
-        if call.flag("training") or not (call.has("running_mean") and call.has("running_var")):
-            raise Unsupported("it takes its statistics from the batch")
+        self.trains, has_running = call.flag("training"), call.has("running_mean") and call.has("running_var")
+        if self.trains and self.name == "cudnn_batch_norm":
+            raise Unsupported(CUDNN_TRAINS)
+        if not (self.trains or has_running):
+            raise Malformed("expected running statistics")
         self.eps = call.number("eps" if self.name == "native_batch_norm" else "epsilon")
         self.results = {"out": result_layout([x], x.dtype)}
         self.folds = self.name == "cudnn_batch_norm" and x.is_channels_last
+        if self.trains:
+            by_channel = TensorLayout.dense("float32", x.shape[1:2])
+            self.results |= {"mean": by_channel, "factor": by_channel}
+            self.unread = _RUNNING
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         x = inputs["input"]
-        by_channel = {name: each.reshape(-1, *[1] * (x.ndim - 2)) for name, each in inputs.items() if name != "input"}
-        factor = evaluate(_batch_factor, by_channel["running_var"], self.eps)
-        parameters = by_channel["running_mean"], factor, by_channel.get("weight", 1.0), by_channel.get("bias", 0.0)
-        return {"out": evaluate(_batch_norm, x, *parameters, into=new_array(self.results["out"]), folds=self.folds)}
+        mean, variance = self._moments(x, target) if self.trains else (inputs[name] for name in _RUNNING)
+        factor = evaluate(_batch_factor, variance, self.eps)
+        given = mean, factor, inputs.get("weight", np.ones(1, np.float32)), inputs.get("bias", np.zeros(1, np.float32))
+        parameters = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in given)
+        out = evaluate(_batch_norm, x, *parameters, into=new_array(self.results["out"]), folds=self.folds)
+        return {"out": out} | ({"mean": mean, "factor": factor, "variance": variance} if self.trains else {})
+
+    def _moments(self, x: Array, target: Target) -> tuple[Array, Array]:
+        layout = self.call.tensor("input")
+        if layout.is_contiguous or has_channels_innermost(layout):
+            kernel = moments_by_planes if layout.is_contiguous and layout.strides[1] != 1 else moments_by_rows
+            with np.errstate(all="ignore"):
+                return kernel(x.reshape(*x.shape[:2], -1).swapaxes(0, 1))
+        scalars = {"dim": [0, *range(2, x.ndim)], "correction": 0, "dtype": "float32"}
+        general = Variance(OpCall("var_mean", tensors={"self": layout}, scalars=scalars))
+        found = general.compute({"self": x}, general.choose(target), target)
+        return found["mean"], found["out"]
+
+    def side_effects(self, tensors: Arrays, outputs: Arrays) -> Arrays:
+        """The running variance is unbiased."""
+        if not (self.trains and tensors.keys() >= set(_RUNNING)):
+            return {}
+        count, momentum = outputs["out"].size // len(outputs["mean"]), self.call.number("momentum")
+        news = (outputs["mean"], 1.0), (outputs["variance"], count / (count - 1) if count > 1 else math.inf)
+        return {
+            name: evaluate(_running, new, tensors[name], correction, momentum, into=tensors[name].copy())
+            for name, (new, correction) in zip(_RUNNING, news, strict=True)
+        }
 
     def outputs_of(self, results: Sequence[Any]) -> Arrays:
-        return {"out": results[0]}
+        return dict(zip(self.results, results, strict=False))
 
     def results_of(self, outputs: Arrays) -> Sequence[Any]:
-        """The statistics of the batch, which only training needs, are empty as on a CPU."""
+        """Outside training, the statistics of the batch are empty, as on a CPU."""
+        if self.trains:
+            return super().results_of(outputs)
         out, torch = outputs["out"], optional("torch", "torch")
         dtype = getattr(torch, self.call.tensor("running_mean").dtype)
         return [out, *(out.new_empty(0, dtype=dtype) for _ in range(2 if self.name == "native_batch_norm" else 3))]

@@ -75,6 +75,10 @@ class Computer:
                 step = operator.offset_step(self._target)
                 arrays["generator"] = self._generators.advance(arguments.generator, step)
             arrays = operator.run(arrays, known.recipe, self._target)
+            if type(operator).side_effects is not Operator.side_effects:
+                unread = {name: _as_array(x) for name, x in arguments.tensors.items() if name in operator.unread}
+                for name, x in self._target.within(operator.side_effects, unread, arrays).items():
+                    unread[name][...] = x
             outputs = {name: _as_tensor(arrays[name], operator, name, device) for name in operator.results}
         returned = _returned(operator, outputs, arguments)
         if not known.count:

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch._decomp import decompositions
 
+from samebits.ops.channel_norms import CUDNN_TRAINS
 from samebits.torch import attention
 from samebits.torch.fused import Fused, is_transformed, needs_gradient
 from samebits.torch.mode import Mode
 
 _aten: Any = torch.ops.aten
-_LARGEST_CUDNN_BATCH = 65535
+_LARGEST_CUDNN_BATCH, _LARGEST_CUDNN_BATCH_IN_TRAINING = 65535, 880801
 
 
 def _softmax(kernel: Any, mode: Mode, x: Any, dim: int, dtype: Any = None) -> Any:
@@ -74,14 +75,18 @@ def _rms_norm(mode: Mode, x: Any, shape: list[int], weight: Any = None, eps: flo
 
 
 def _batch_norm(mode: Mode, x: Any, *parameters: Any) -> Any:
-    weight, bias, mean, variance, training, momentum, eps, cudnn_enabled = parameters
-    tensors = weight, bias, mean, variance
-    if training or not mode.takes("cudnn_batch_norm") or any(y is None or y.dtype != torch.float32 for y in tensors):
+    weight, bias, mean, variance, training, momentum, eps, _ = parameters  # PyTorch too ignores cudnn_enabled
+    tensors = (weight, bias) if training else (weight, bias, mean, variance)
+    if not mode.takes("cudnn_batch_norm") or any(y is None or y.dtype != torch.float32 for y in tensors):
         return NotImplemented
     if not x.numel() or any(y.shape != x.shape[1:2] for y in tensors):
         return NotImplemented  # the CPU has no such kernel to fall back on
-    suits_cudnn = x.dtype in (torch.float32, torch.float16) and x.ndim >= 3 and len(x) <= _LARGEST_CUDNN_BATCH
-    if not (suits_cudnn and cudnn_enabled and torch.backends.cudnn.enabled):
+    largest = _LARGEST_CUDNN_BATCH_IN_TRAINING if training else _LARGEST_CUDNN_BATCH
+    suits_cudnn = x.dtype in (torch.float32, torch.float16) and x.ndim >= 3 and len(x) <= largest
+    if not (suits_cudnn and torch.backends.cudnn.enabled):
+        return NotImplemented
+    if training:
+        mode.skip("batch_norm", CUDNN_TRAINS)
         return NotImplemented
     x = x.contiguous(memory_format=torch._prims_common.suggest_memory_format(x))
 

@@ -219,6 +219,10 @@ class Operator(abc.ABC, Generic[R]):
         """If `compute` is one brief call of the C++ core, return it, so that later calls are spared its setup."""
         return None
 
+    def side_effects(self, tensors: Arrays, outputs: Arrays) -> Arrays:
+        """Return new values for `unread` tensors that the call changes besides. A recording does not follow them."""
+        return {}
+
     def offset_step(self, target: Target) -> int:
         """Return how far the call moves the generator's offset."""
         return 0
