@@ -97,6 +97,15 @@ def test_deterministic_bilinear_interpolation_is_built_as_pytorch_builds_it_for_
     torch.testing.assert_close(y, torch.nn.functional.interpolate(x, (8, 9), mode="bilinear"))
 
 
+def test_the_gradient_of_cumprod_is_one_scan_in_every_release_of_pytorch():
+    x = torch.linspace(1, 2, 40).view(5, 8).requires_grad_()
+    with sb.torch.reproduce("h100", strict=True) as run:
+        x.cumprod(1).backward(torch.ones(5, 8))
+    assert run.operators == {"cumprod": 1, "mul": 1, "cumsum": 1, "div": 1}
+    with pytest.raises(sb.SamebitsError, match="its input has a zero"), sb.torch.reproduce("h100", strict=True):
+        (x - 1).cumprod(1)
+
+
 def test_optimisers_take_the_foreach_kernels_only_inside_the_context():
     from torch.optim.optimizer import _default_to_fused_or_foreach as chosen
 

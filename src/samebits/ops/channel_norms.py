@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits.base.errors import optional
 from samebits.formats.arrays import Array
-from samebits.formats.format import Format
+from samebits.formats.format import FP32, Format
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.elementwise import result_layout
@@ -143,10 +143,15 @@ class BatchNorm(FixedOperator):
             kernel = moments_by_planes if layout.is_contiguous and layout.strides[1] != 1 else moments_by_rows
             with np.errstate(all="ignore"):
                 return kernel(x.reshape(*x.shape[:2], -1).swapaxes(0, 1))
+        if layout.dtype == "bfloat16":  # only fp16 is read where it lies
+            layout = result_layout([layout], "float32")
+            x, given = new_array(layout), x
+            x[...] = given
         scalars = {"dim": [0, *range(2, x.ndim)], "correction": 0, "dtype": "float32"}
         general = Variance(OpCall("var_mean", tensors={"self": layout}, scalars=scalars))
         found = general.compute({"self": x}, general.choose(target), target)
-        return found["mean"], found["out"]
+        mean = cast(found["mean"], float_format(layout.dtype))  # the kernel passes it through the format that it reads
+        return cast(mean, FP32), found["out"]
 
     def side_effects(self, tensors: Arrays, outputs: Arrays) -> Arrays:
         """The running variance is unbiased."""

@@ -5,6 +5,7 @@ PyTorch.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -127,6 +128,23 @@ def _product(mode: Mode, x: Any, dim: int | None = None, keepdim: bool = False, 
     return Fused("prod", lambda x: [whole(x)], backward, unfused)(mode, x)
 
 
+def _cumulative_product(mode: Mode, x: Any, dim: int, *, dtype: Any = None) -> Any:
+    """Under any dispatch mode, some releases of PyTorch take this gradient term by term. On a GPU it is a scan."""
+    if not (mode.takes("cumprod") and needs_gradient(x) and x.numel() > 1 and x.size(dim) > 1):
+        return NotImplemented
+    if dtype not in (None, x.dtype) or is_transformed(x) or (x == 0).any():
+        mode.skip("the backward pass of cumprod", "its input has a zero, is cast or is transformed")
+        return NotImplemented
+
+    def backward(gradient: Any, _: Any, x: Any, out: Any) -> Any:
+        return [(out * gradient).flip(dim).cumsum(dim).flip(dim) / x]
+
+    def unfused(x: Any) -> Any:
+        return torch.stack(list(itertools.accumulate(x.unbind(dim), torch.mul)), dim)
+
+    return Fused("cumprod", lambda x: [_aten.cumprod(x, dim)], backward, unfused)(mode, x)
+
+
 def _dropout(mode: Mode, x: Any, chance: float, train: bool) -> Any:
     if not (mode.takes("native_dropout") and train and 0 < chance < 1 and x.numel()):
         return NotImplemented
@@ -165,6 +183,7 @@ ROUTES: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     "upsample_bilinear2d.vec": _bilinear,
     "histc": _histogram,
+    "cumprod": _cumulative_product,
     "prod": _product,
     "prod.dim_int": _product,
     **{name: functools.partial(_recurrent, name.partition(".")[0]) for name in (*_RECURRENT, "lstm_cell", "gru_cell")},
