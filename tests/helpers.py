@@ -1,6 +1,7 @@
 """Comparing bits, and inputs that are hard for a matrix unit."""
 
 import dataclasses
+import hashlib
 import zlib
 
 import numpy as np
@@ -30,6 +31,10 @@ def label(unit):
 
 def seeded(*keys):
     return np.random.default_rng(zlib.crc32(repr(keys).encode()))
+
+
+def short_hash(x):
+    return hashlib.sha256(np.ascontiguousarray(x).tobytes()).hexdigest()[:16]
 
 
 def bits(x):

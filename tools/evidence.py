@@ -43,6 +43,13 @@ def units():
         rows = [(*row, *known) for known, some in groups.items() for row in describe.rows(some)]
         header = [name.capitalize() for name in (*describe.COLUMNS, "source", "not known")]
         yield table(header, rows) if rows else "It has no public bit-level model, and so no unit."
+        if known := each.sparse:
+            forms = f"{listed(known['instructions'], 'and')} for {listed(known['inputs'], 'and')}"
+            evidence = f"`{known['evidence']}`: {known['source']}"
+            yield f"The 2:4 sparse forms of {forms} sum the stored products as above ({evidence})."
+        if known := each.integers:
+            rule = f"wraps, or is clamped after each {known['saturating_k']} terms"
+            yield f"A sum of int8 or uint8 in int32 {rule} (`{known['evidence']}`: {known['source']})."
 
 
 def page():

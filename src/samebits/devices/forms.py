@@ -18,12 +18,15 @@ from samebits.formats.format import FP16, Format, as_format
 from samebits.perf.formulas import evaluated
 from samebits.units.layout import AXES, Fragment, RegisterLayout
 
+_FORMS = "devices/data/forms.toml"
+
 
 @dataclass(frozen=True)
 class Form:
     """One variant of a matrix instruction: a shape and a set of formats.
 
     Attributes:
+        k: The products in each sum. A sparse instruction spans twice as many columns of A, and rows of B.
         lanes: The threads that issue it together.
         products: How many independent matrix products one instruction computes.
         variant: A further qualifier in its PTX name.
@@ -46,8 +49,20 @@ class Form:
     generation: int = 0
 
     @property
+    def is_sparse(self) -> bool:
+        return self.instruction.endswith(".sp")
+
+    @property
+    def is_wgmma(self) -> bool:
+        return self.instruction.startswith("wgmma")
+
+    @property
+    def span(self) -> int:
+        return 2 * self.k if self.is_sparse else self.k
+
+    @property
     def shape(self) -> str:
-        return f"m{self.m}n{self.n}k{self.k}"
+        return f"m{self.m}n{self.n}k{self.span}"
 
     @property
     def name(self) -> str:
@@ -56,7 +71,7 @@ class Form:
 
     def matrix(self, operand: str) -> tuple[int, int]:
         """Return the shape of the operand `a`, `b` or `d`."""
-        return {"a": (self.m, self.k), "b": (self.k, self.n), "d": (self.m, self.n)}[operand]
+        return {"a": (self.m, self.k), "b": (self.span, self.n), "d": (self.m, self.n)}[operand]
 
     def format(self, operand: str) -> Format:
         return self.formats["abd".index(operand)]
@@ -64,7 +79,7 @@ class Form:
     def slots(self, operand: str) -> tuple[int, int]:
         """Return how many lanes hold an operand, and how many elements each of them holds."""
         size = self.products * math.prod(self.matrix(operand))
-        if (self.instruction, operand) == ("wgmma", "b"):
+        if self.is_wgmma and operand == "b":
             return 1, size
         if self.instruction == "wmma" and operand != "d" and self.formats.a == FP16:  # eight registers at any shape
             return self.lanes, 16
@@ -81,8 +96,14 @@ class Form:
 
 @functools.cache
 def forms() -> tuple[Form, ...]:
-    back_ends = packaged.toml("devices/data/forms.toml")
+    """Return the dense forms of every back end."""
+    back_ends = {name: tables for name, tables in packaged.toml(_FORMS).items() if name != "sparse"}
     return tuple(form for name, tables in back_ends.items() for table in tables for form in _expand(name, **table))
+
+
+def sparse_forms() -> list[Form]:
+    """Return CUDA's 2:4 sparse forms."""
+    return [form for table in packaged.toml(_FORMS)["sparse"] for form in _expand("cuda", **table)]
 
 
 def _expand(
@@ -117,6 +138,8 @@ def fragment(form: Form, operand: str, formulas: list[str]) -> Fragment:
     lane, e = np.indices(form.slots(operand))
     names = {"lane": lane, "e": e, "P": form.per_register(operand), "E": e.shape[1]}
     found = [evaluated(text, names) for text in formulas]
-    if any(x.shape != e.shape or x.min() < 0 or x.max() >= max(form.m, form.n, form.k, form.products) for x in found):
+    if any(
+        x.shape != e.shape or x.min() < 0 or x.max() >= max(form.m, form.n, form.span, form.products) for x in found
+    ):
         raise BadValue(f"the layout of {form.name} has places outside its matrices")
     return form.fragment(operand, *found)

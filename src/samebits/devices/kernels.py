@@ -33,7 +33,8 @@ class Busy(NamedTuple):
 
 
 def registers(form: Form, operand: str) -> int:
-    return form.slots(operand)[1] // form.per_register(operand)
+    """Count a lane's registers. A sparse A has one more, which says where its values belong."""
+    return form.slots(operand)[1] // form.per_register(operand) + (form.is_sparse and operand == "a")
 
 
 def _half(form: Form) -> int:
@@ -42,7 +43,7 @@ def _half(form: Form) -> int:
 
 
 def busy(form: Form) -> Busy:
-    if form.instruction == "wgmma":
+    if form.is_wgmma:
         return Busy(4, 1, 1, False)
     a, b, d = (registers(form, x) * max(1, form.formats.a.word.itemsize // 4) for x in "abd")
     rows = 4 if 4 * (a + b) + 16 * d <= 128 else 2

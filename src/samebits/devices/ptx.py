@@ -8,29 +8,37 @@ from samebits.formats.format import FP16, FP64, Format
 def source(form: Form) -> str:
     a, b, d = (_operands(form, x, "+" if x == "d" else "") for x in "abd")
     support = SOURCES["in_registers"]
-    if form.instruction == "wgmma":
+    if form.is_wgmma:
         support = SOURCES["cuda"]["in_shared_memory"].format(words=registers(form, "b"), sums=", ".join(d))
         b = ['"l"(descriptor())']
-    of_d, of_a, of_b = _numbered(len(d), len(a), len(b))
+    of_d, of_a, of_places, of_b = _numbered(len(d), len(a) - form.is_sparse, form.is_sparse, len(b))
     issue = (
         "DEVICE void issue(const Word (&a)[A], const Word (&b)[B], Word (&d)[D]) {\n"
-        f'  asm volatile("{_instruction(form, of_a, of_b, of_d)};"\n'
+        f'  asm volatile("{_instruction(form, of_a, of_places[1:-1], of_b, of_d)};"\n'
         f"    : {', '.join(d)}\n    : {', '.join(a + b)});\n}}\n"
     )
     return kernel_text(form, support + issue) + (_loads(form) if form.instruction == "wmma" else "")
 
 
-def _instruction(form: Form, a: str, b: str, d: str) -> str:
+def _instruction(form: Form, a: str, places: str, b: str, d: str) -> str:
     ta, tb, td = map(_type, form.formats)
+    # wgmma scales D, A and B by 1; only 16-bit formats can say that B is not transposed.
+    flags = "1, 1, 1, 0" if form.formats.a.word.itemsize == 2 else "1, 1, 1"
     match form.instruction:
         case "mma":
             variant = f".{form.variant}" if form.variant else ""
             return f"mma.sync.aligned.{form.shape}.row.col{variant}.{td}.{ta}.{tb}.{td} {d}, {a}, {b}, {d}"
+        case "mma.sp":
+            name = f"mma.sp::ordered_metadata.sync.aligned.{form.shape}.row.col"
+            return f"{name}.{td}.{ta}.{tb}.{td} {d}, {a}, {b}, {d}, {places}, 0"
+        case "wgmma.sp":
+            return (
+                f"wgmma.mma_async.sp.sync.aligned.{form.shape}.{td}.{ta}.{tb} {d}, {a}, {b[1:-1]}, {places}, 0, {flags}"
+            )
         case "wmma":
             types = f"{td}.{td}" if form.formats.a == FP16 else f"{td}.{ta}.{tb}.{td}"
             return f"wmma.mma.sync.aligned.row.row.{form.shape}.{types} {d}, {a}, {b}, {d}"
-        case "wgmma":  # D, A and B are scaled by 1; only 16-bit formats can say that B is not transposed
-            flags = "1, 1, 1, 0" if form.formats.a.word.itemsize == 2 else "1, 1, 1"
+        case "wgmma":
             return f"wgmma.mma_async.sync.aligned.{form.shape}.{td}.{ta}.{tb} {d}, {a}, {b[1:-1]}, {flags}"
         case _:
             return f"fma.rn.{td} {d[1:-1]}, {a[1:-1]}, {b[1:-1]}, {d[1:-1]}"

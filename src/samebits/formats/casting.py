@@ -9,22 +9,48 @@ import numpy as np
 
 from samebits.base.checks import check_choice, plain
 from samebits.base.errors import BadValue
+from samebits.base.wording import listed
 from samebits.compiled import BUILDS, core, in_default_fp_state
-from samebits.formats.arrays import Array, is_literal, like, to_numpy
-from samebits.formats.format import FP32, FP64, ROUNDINGS, Format, Rounding, as_format, as_rounding, format_of
+from samebits.formats import packed, stochastic
+from samebits.formats.arrays import Array, is_literal, is_tensor, like, to_numpy
+from samebits.formats.format import (
+    E2M1,
+    E8M0,
+    FP32,
+    FP64,
+    ROUNDINGS,
+    Format,
+    Rounding,
+    as_format,
+    as_rounding,
+    format_of,
+    type_name,
+)
 
 _CHUNK = 1 << 15  # elements at a time: the temporaries stay in cache, and Ctrl-C is seen
 
 
-def cast(x: Any, dtype: Any, *, rounding: Rounding = "nearest_even", saturate: bool = False) -> Any:
+def cast(
+    x: Any,
+    dtype: Any,
+    *,
+    rounding: str = "nearest_even",
+    saturate: bool = False,
+    random_bits: Any = None,
+    random_width: int | None = None,
+) -> Any:
     """Round x to a format in a single step, so that there is no double rounding.
 
     Args:
         x: A NumPy array, a torch tensor or Python numbers, of any real type.
-        dtype: The target format, as a name or a dtype. tf32 values are returned as float32.
-        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up` or `down`.
+        dtype: The target format, as a name or a dtype. tf32 values are returned as float32. `e8m0` drops the
+            sign, and `torch.float4_e2m1fn_x2` packs pairs along the last axis.
+        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up` or `down`. With `random_bits`, it is
+            `stochastic`, `stochastic_odd`, `stochastic_fast` or `stochastic_fastest`.
         saturate: Whether overflow and Inf give the largest finite value. Otherwise they follow IEEE 754, and a format
             that has no Inf gives NaN.
+        random_bits: For stochastic rounding, a random integer for each value.
+        random_width: The bits in each of those. The default is all the bits of an unsigned type.
 
     Returns:
         A new tensor if x is one, and otherwise a NumPy array. A NaN becomes quiet, and keeps its sign and the payload
@@ -35,17 +61,45 @@ def cast(x: Any, dtype: Any, *, rounding: Rounding = "nearest_even", saturate: b
         [0.0999755859375, 65504.0]
     """
     check_choice("saturate", plain(saturate), (False, True))
-    format = as_format(dtype)
+    name = dtype.__name__ if isinstance(dtype, type) else type_name(dtype).strip().lower()
+    is_packed = name == packed.TYPE_NAME and not isinstance(dtype, str)
+    format = E2M1 if is_packed else E8M0 if name in (E8M0.name, E8M0.type_name) else as_format(dtype)
     if format.scale:
         raise BadValue(f"{format} needs scales beside its values; sb.quantize makes both")
-    result = round_to(to_numbers(x, "x"), format, as_rounding(rounding), bool(saturate))
+    values = to_numbers(x, "x")
+    if isinstance(rounding, str) and rounding in stochastic.MODES:
+        values = stochastic.rounded(round_to(values, FP64, "toward_zero"), format, rounding, random_bits, random_width)
+        rounding = "nearest_even"
+    elif random_bits is not None or random_width is not None:
+        raise BadValue(
+            f"random_bits are for stochastic rounding, not {rounding!r:.40}; choose {listed(stochastic.MODES)}"
+        )
+    if format == E8M0:
+        result = to_e8m0(values, as_rounding(rounding), bool(saturate))
+    else:
+        result = round_to(values, format, as_rounding(rounding), bool(saturate))
+    if is_packed:
+        return packed.packed(result, x.device if is_tensor(x) else "cpu")
     return like(result) if format.specials == "none" else like(result, x)
 
 
 @in_default_fp_state
+def to_e8m0(x: Array, rounding: Rounding, saturate: bool) -> Array:
+    """Round magnitudes to powers of two. A tie goes up, as in PyTorch, and all below 2^-127 gives that."""
+    below, above = (np.abs(round_to(x, FP64, each)) for each in ("down", "up"))
+    size = np.maximum(below, above) if rounding == "up" else np.minimum(below, above)
+    fraction, exponent = np.frexp(np.maximum(size, 2.0**E8M0.min_exponent))
+    goes_up = fraction > 0.5 if rounding == "up" else (fraction >= 0.75) & rounding.startswith("nearest")
+    codes = np.where(np.isinf(size), E8M0.max_code + 1, exponent - 1 + goes_up + E8M0.bias)
+    stays_finite = saturate | np.isfinite(size) & (rounding in ("down", "toward_zero"))
+    codes = np.where(np.isnan(size), E8M0.max_code + 1, np.minimum(codes, E8M0.max_code + ~stays_finite))
+    return np.asarray(codes, np.uint8).view(E8M0.dtype)
+
+
+@in_default_fp_state
 def to_numbers(x: object, name: str) -> Array:
-    """Convert as `to_numpy` does, but keep large integers in a list exact where NumPy would round them."""
-    array = to_numpy(x, name)
+    """Convert as `to_numpy` does, but unpack fp4, and keep large integers in a list exact."""
+    array = packed.unpacked(x, name) if packed.is_packed(x) else to_numpy(x, name)
     if is_literal(x) and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
         return np.array(x, dtype=object)
     return array

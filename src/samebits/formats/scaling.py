@@ -5,26 +5,32 @@ from typing import Any
 
 import numpy as np
 
+from samebits.base.checks import check_choice
 from samebits.base.errors import BadValue
 from samebits.base.wording import listed
 from samebits.compiled import in_default_fp_state
 from samebits.formats.arrays import Array, like
 from samebits.formats.casting import round_to, to_numbers
-from samebits.formats.format import E8M0, FP64, SCALED_FORMATS, Format, as_format
+from samebits.formats.format import E8M0, FP32, FP64, SCALED_FORMATS, Format, as_format
+
+_SCALE_RULES = ("floor", "ceil", "even", "rceil", "down", "up")
 
 
-def quantize(x: Any, dtype: Any, *, axis: int = -1) -> tuple[Any, Any]:
+def quantize(x: Any, dtype: Any, *, axis: int = -1, scale_rounding: str = "floor") -> tuple[Any, Any]:
     """Convert x to a block-scaled format, in which each block of values shares one scale.
 
-    An e8m0 scale is 2^(e - emax), as in the OCP Microscaling specification. Here e is the exponent of the block's
-    largest magnitude, and emax is that of the format's largest value. An NVFP4 scale is the largest magnitude divided
-    by 6, rounded to nearest even in e4m3. Each value is divided by its scale and rounded to nearest even, with
+    By default an e8m0 scale is 2^(e - emax), as in the OCP Microscaling specification. Here e is the exponent of the
+    block's largest magnitude, and emax is that of the format's largest value. An NVFP4 scale is the largest magnitude
+    divided by 6, rounded to nearest even in e4m3. Each value is divided by its scale and rounded to nearest even, with
     saturation. A block that holds Inf or NaN gets a NaN scale.
 
     Args:
         x: A NumPy array, a torch tensor or Python numbers.
         dtype: A block-scaled format, such as `mxfp8`, `mxfp4` or `nvfp4`.
         axis: The axis along which blocks run. It should be K: -1 for a, and -2 for b. The last block may be short.
+        scale_rounding: The rule for an e8m0 scale, by torchao's names. `floor` is OCP's. `ceil` rounds e up, and `even`
+            first rounds the magnitude to the values' precision. `rceil` is cuBLAS's: the least power of two by which
+            nothing is clipped. `down` and `up` are other names for `floor` and `rceil`.
 
     Returns:
         The values, with x's shape, and the scales. For a tensor they are tensors, except that 4- and 6-bit values are
@@ -35,12 +41,13 @@ def quantize(x: Any, dtype: Any, *, axis: int = -1) -> tuple[Any, Any]:
         >>> values.shape, scales.shape, float(values[0, 0]), float(scales[0, 0])
         ((4, 64), (4, 2), 256.0, 0.00390625)
     """
-    values, scales = quantized(to_numbers(x, "x"), as_format(dtype), axis)
+    values, scales = quantized(to_numbers(x, "x"), as_format(dtype), axis, scale_rounding)
     return values if as_format(dtype).specials == "none" else like(values, x), like(scales, x)
 
 
 @in_default_fp_state
-def quantized(x: Array, format: Format, axis: int) -> tuple[Array, Array]:
+def quantized(x: Array, format: Format, axis: int, rule: str = "floor") -> tuple[Array, Array]:
+    check_choice("scale_rounding", rule, _SCALE_RULES if format.scale == E8M0 else ("floor",))
     if not format.scale:
         raise BadValue(f"{format} has no scales; choose {listed(SCALED_FORMATS)}")
     if not isinstance(axis, int | np.integer) or not -x.ndim <= axis < x.ndim:
@@ -52,7 +59,7 @@ def quantized(x: Array, format: Format, axis: int) -> tuple[Array, Array]:
         largest = np.maximum.reduceat(np.abs(lines), starts, axis=-1)
         finite = np.isfinite(largest)
         if format.scale == E8M0:
-            exponents = np.where(largest > 0, np.frexp(largest)[1] - math.frexp(format.largest)[1], -E8M0.bias)
+            exponents = np.where(largest > 0, _scale_exponents(largest, format, rule), -E8M0.bias)
             codes = np.where(finite, np.clip(exponents + E8M0.bias, 0, E8M0.max_code), 255)
             scales = codes.astype(np.uint8).view(E8M0.dtype)
         else:
@@ -61,6 +68,16 @@ def quantized(x: Array, format: Format, axis: int) -> tuple[Array, Array]:
         lines = np.divide(lines, divisors, out=np.zeros_like(lines), where=divisors > 0)
     values = round_to(lines, format, saturate=True)
     return np.moveaxis(values, -1, axis), np.moveaxis(scales, -1, axis)
+
+
+def _scale_exponents(largest: Array, format: Format, rule: str) -> Array:
+    if rule in ("rceil", "up"):
+        quotient = np.clip(largest / format.largest, 2.0**-149, FP32.largest).astype(np.float32)
+        fraction, exponent = np.frexp(quotient)
+        return np.asarray(exponent - (fraction == 0.5))
+    fraction, exponent = np.frexp(largest)
+    goes_up = {"ceil": fraction > 0.5, "even": fraction >= 1 - format.roundoff / 2}.get(rule, 0)
+    return np.asarray(exponent + goes_up - math.frexp(format.largest)[1])
 
 
 @in_default_fp_state

@@ -1,18 +1,22 @@
 """`mma` and `matmul`: resolve the formats, convert the operands to bit patterns, and run an engine."""
 
+import functools
 import math
 from typing import Any
 
+from samebits.base.checks import check_choice, plain
 from samebits.base.errors import BadType, BadValue
 from samebits.engines.choose import engine_named, thread_count
 from samebits.engines.product import Coded, bias_format
-from samebits.formats.arrays import is_literal
+from samebits.formats.arrays import Array, is_literal, like, to_numpy
 from samebits.formats.casting import round_to, to_numbers
 from samebits.formats.format import FP32, FP64, SCALED_FORMATS, TF32, Format, Rounding, as_format, format_of, type_name
 from samebits.formats.scaling import quantized
+from samebits.gemm import block_scales, integers
+from samebits.gemm import sparse as sparsity
 from samebits.gemm.converting import Converter
 from samebits.gemm.operands import is_block_scale
-from samebits.gemm.shapes import arrange, result_shape
+from samebits.gemm.shapes import arrange, fitted, result_shape
 from samebits.plans.call import natural_output
 from samebits.plans.plan import Plan, Scaling
 from samebits.plans.scheduling import fma_unit, schedule_of
@@ -29,6 +33,7 @@ def mma(
     unit: Unit,
     scale_a: Any = None,
     scale_b: Any = None,
+    sparse: bool = False,
     engine: str = "auto",
     threads: int | None = None,
 ) -> Any:
@@ -45,6 +50,8 @@ def mma(
         unit: The instruction's arithmetic, from `sb.unit`.
         scale_a: For a block-scaled unit, the scales of a, with shape (..., M, blocks).
         scale_b: For a block-scaled unit, the scales of b, with shape (..., blocks, N).
+        sparse: Use the instruction's 2:4 sparse form. a has all its columns, with at most two nonzero values in each
+            four, or for tf32 one in each two.
         engine: `cpu`, `cuda`, `reference`, or one CPU build (`avx512`, `avx2`, `neon`, `baseline`). All give the same
             bits. `auto` picks `cuda` for CUDA tensors and `cpu` otherwise.
         threads: The most CPU threads to use. The default is one for each available CPU.
@@ -60,6 +67,11 @@ def mma(
     check_unit(unit)
     converter = Converter(engine, a, b, c, scale_a, scale_b)
     run, count, total = engine_named(converter.engine), thread_count(threads), unit.accumulator
+    if _flag("sparse", sparse):
+        dense = functools.partial(mma, c=c, unit=sparsity.spanning(unit), engine=engine, threads=threads)
+        x, y = (Converter("cpu").unchanged(*each).view(each[2].dtype) for each in ((a, "a", unit.a), (b, "b", unit.b)))
+        _scales(converter, scale_a, scale_b, unit)
+        return like(sparsity.product(x, y, unit, lambda x, y: to_numpy(dense(x, y), "the result")), a, b, c)
     x, y = converter.unchanged(a, "a", unit.a), converter.unchanged(b, "b", unit.b)
     start = None if c is None else Coded(converter.unchanged(c, "c", total), total)
     result, product = arrange(unit, x, y, total, c=start, scales=_scales(converter, scale_a, scale_b, unit))
@@ -81,13 +93,16 @@ def matmul(
     plan: Plan | None = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    sparse: bool = False,
+    saturate: bool = False,
     engine: str = "auto",
     threads: int | None = None,
 ) -> Any:
     """Compute a @ b + bias with the bits that a given GPU produces. No GPU is needed.
 
     Args:
-        a: Shape (..., M, K). Batches and vectors follow `np.matmul`.
+        a: Shape (..., M, K). Batches and vectors follow `np.matmul`. If a and b are both int8 or uint8, the result is
+            int32, and the bias is its starting value.
         b: Shape (..., K, N).
         gpu: A card (`"h100"`), an architecture (`"hopper"`), a driver's device name, a `Unit` or a unit file.
         bias: Broadcasts to the result. It is added to the sum in fp32 (fp64 for an fp64 unit), unless the plan adds it
@@ -100,8 +115,11 @@ def matmul(
         plan: The order in which the kernel accumulates, such as `sb.plan_for` returns. The default is sequential
             accumulation in ascending order of K.
         scale_a: A float32 number, or one for each row with shape (..., M, 1). It multiplies the sum before the bias is
-            added. It may instead hold block scales as in `mma`; their type and shape then select the format.
+            added. It may instead hold block scales as in `mma`; their type and shape then select the format. With
+            fp8 it may also be float32 with shape (..., M or M / 128, K / 128).
         scale_b: The same for b: one number, shape (..., 1, N), or block scales.
+        sparse: See `mma`.
+        saturate: Whether a sum of integers is clamped after each instruction. Otherwise it wraps.
         engine: See `mma`.
         threads: See `mma`.
 
@@ -118,11 +136,24 @@ def matmul(
     run, count = engine_named(converter.engine), thread_count(threads)
     x, y = converter.take(a, "a"), converter.take(b, "b")
     result_shape(x.shape, y.shape)
+    if dtype is None and integers.is_byte(x) and integers.is_byte(y):
+        if any(each is not None for each in (plan, scale_a, scale_b)) or _flag("sparse", sparse):
+            raise BadValue("a product of integers takes no plan, scales or sparse=True")
+        if out_dtype is not None and getattr(out_dtype, "__name__", type_name(out_dtype)) != "int32":
+            raise BadValue(f"a product of integers is int32, not {out_dtype}")
+        return like(integers.matmul(x, y, bias, gpu, _flag("saturate", saturate)), a, b, bias)
+    if _flag("saturate", saturate):
+        raise BadValue(f"saturate is for int8 and uint8 operands with no dtype, and these are {type_name(x.dtype)}")
+    how = {"gpu": gpu, "dtype": dtype, "out_dtype": out_dtype, "plan": plan, "engine": engine, "threads": threads}
+    if _flag("sparse", sparse):
+        return like(_sparse(x, y, bias=bias, scale_a=scale_a, scale_b=scale_b, **how), a, b, bias, scale_a, scale_b)
+    if block_scales.are_given(x, y, scale_a, scale_b):
+        return like(_block_scaled(x, y, bias, scale_a, scale_b, **how), a, b, bias, scale_a, scale_b)
     factors = _factors(converter, scale_a, scale_b, dtype)
     if factors:
         plan, scale_a, scale_b = plan or Plan(), None, None
-    block_scales = None if scale_a is None else converter.take(scale_a, "scale_a")
-    unit, out = _resolve_formats(x, y, block_scales, gpu, dtype, out_dtype, plan)
+    of_a = None if scale_a is None else converter.take(scale_a, "scale_a")
+    unit, out = _resolve_formats(x, y, of_a, gpu, dtype, out_dtype, plan)
 
     if unit.a.scale and dtype is not None and scale_a is scale_b is None:
         x, scale_a = quantized(to_numbers(x, "a"), unit.a, -1)
@@ -137,6 +168,59 @@ def matmul(
     if math.prod(result.shape):
         run(product, count)
     return converter.result(result, out)
+
+
+def _flag(name: str, value: object) -> bool:
+    check_choice(name, plain(value), (False, True))
+    return bool(value)
+
+
+def _sparse(a: Any, b: Any, *, gpu: Gpu, dtype: Any, out_dtype: Any, plan: Plan | None, **others: Any) -> Array:
+    """Compute the product by the sparse form of the unit that the dense one would take."""
+    unit, out = _resolve_formats(a, b, None, gpu, dtype, out_dtype, plan)
+    conversion, on_host = plan.conversion if plan and unit.a == TF32 else None, Converter("cpu")
+    x, y = (
+        _convert(on_host, on_host.take(each, "an operand"), f, dtype, conversion).view(f.dtype)
+        for each, f in ((a, unit.a), (b, unit.b))
+    )
+    how: dict[str, Any] = {
+        "gpu": sparsity.spanning(unit),
+        "dtype": dtype and unit.a,
+        "plan": plan and plan.replace(k=None),
+        "out_dtype": out,
+    }
+    return sparsity.product(x, y, unit, lambda x, y: to_numpy(matmul(x, y, **how, **others), "the result"))
+
+
+def _block_scaled(
+    a: Any,
+    b: Any,
+    bias: Any,
+    scale_a: Any,
+    scale_b: Any,
+    *,
+    gpu: Gpu,
+    dtype: Any,
+    out_dtype: Any,
+    plan: Plan | None,
+    **how: Any,
+) -> Array:
+    """Compute a product of fp8 that has a float32 scale for each 128 terms."""
+    unit, out = _resolve_formats(a, b, None, gpu, dtype, out_dtype, plan)
+    if unit.a.itemsize > 1 or unit.a.scale or (unit.accumulator, unit.k) not in ((FP32, 16), (FP32, 32)):
+        raise BadValue(f"float32 scales for each {block_scales.BLOCK} terms need fp8 and an fp32 sum, not {unit.name}")
+    on_host = Converter("cpu")
+    x, y = (
+        _convert(on_host, on_host.take(each, "an operand"), f, dtype, None).view(f.dtype)
+        for each, f in ((a, unit.a), (b, unit.b))
+    )
+    scales = to_numpy(scale_a, "scale_a"), to_numpy(scale_b, "scale_b")
+    total = block_scales.sums(x, y, *scales, plan or Plan(), functools.partial(mma, unit=unit, **how))
+    if bias is not None:
+        added = _bias(on_host, bias, unit, dtype)
+        words = fitted(added.words, total.shape, "bias", "the result's")
+        total = block_scales.plus(total, round_to(words.view(added.format.dtype), FP32))
+    return round_to(total, out, saturate=out.itemsize == 1)
 
 
 def _resolve_formats(

@@ -68,19 +68,19 @@ def arrange(
     by_row, shared = {"a": left(a, unit.a)}, {"b": right(b, unit.b)}
     for name, x in {"c": c, "bias": bias, "d": Coded(d, out)}.items():
         if x:
-            words = x.words if name == "d" else _fitted(x.words, shape, name, "the result's")
+            words = x.words if name == "d" else fitted(x.words, shape, name, "the result's")
             by_row[name] = Coded(words.reshape(*batch, m, n), x.format)
     if factors:
         for name, x, lines in zip("ab", factors, ((m, 1), (1, n)), strict=True):
             whose = f"one for each {'row' if name == 'a' else 'column'}, which is"
-            fitted = _fitted(x, (*batch, *lines), f"scale_{name}", whose)
-            by_row[f"{name}_factor"] = Coded(_broadcast(fitted, (*batch, m, n)), FP32)
+            lines_of = fitted(x, (*batch, *lines), f"scale_{name}", whose)
+            by_row[f"{name}_factor"] = Coded(_broadcast(lines_of, (*batch, m, n)), FP32)
     if scales and unit.a.scale:
         a_shape, b_shape = list(a.shape), list(b.shape)
         a_shape[-1] = b_shape[max(-2, -b.ndim)] = -(-a.shape[-1] // unit.a.scale_block)
         whose = f"one for each {unit.a.scale_block} along K, which is"
-        by_row["a_scales"] = left(_fitted(scales[0], tuple(a_shape), "scale_a", whose), unit.a.scale)
-        shared["b_scales"] = right(_fitted(scales[1], tuple(b_shape), "scale_b", whose), unit.a.scale)
+        by_row["a_scales"] = left(fitted(scales[0], tuple(a_shape), "scale_a", whose), unit.a.scale)
+        shared["b_scales"] = right(fitted(scales[1], tuple(b_shape), "scale_b", whose), unit.a.scale)
 
     # A stack of short matrices against one b is one tall matrix, for which b is packed far less often.
     if math.prod(batch) > 1 and math.prod(b.shape[:-2]) == 1 and all(_stacks(x.words) for x in by_row.values()):
@@ -100,7 +100,7 @@ def _broadcast(x: Any, shape: tuple[int, ...]) -> Any:
     return x.expand(shape) if is_tensor(x) else np.broadcast_to(x, shape)
 
 
-def _fitted(x: Any, shape: tuple[int, ...], name: str, whose: str) -> Any:
+def fitted(x: Any, shape: tuple[int, ...], name: str, whose: str) -> Any:
     try:
         return _broadcast(x, shape)
     except (ValueError, RuntimeError):

@@ -36,7 +36,7 @@ def bind(call: OpCall) -> Operator[Any]:
     operator = find(call.name)
     if operator is None:
         raise Unsupported(f"this release of samebits has no operator {call.name!r:.40}")
-    return operator(call)
+    return operator.for_call(call)
 
 
 @functools.cache

@@ -17,6 +17,8 @@ class Architecture:
 
     Attributes:
         tf32_conversion: How the vendor's library rounds float32 operands for the tf32 unit.
+        sparse: The `instructions` that have a 2:4 sparse form, its `inputs`, and the `evidence` and `source` for it.
+        integers: `saturating_k` is the number of terms after which a saturating sum of int8 is clamped.
     """
 
     name: str
@@ -26,6 +28,8 @@ class Architecture:
     cards: list[str]
     tf32_conversion: Rounding = "nearest_even"
     accumulators: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sparse: dict[str, Any] = field(default_factory=dict)
+    integers: dict[str, Any] = field(default_factory=dict)
     forms: list[dict[str, Any]] = field(default_factory=list)
 
     @cached_property

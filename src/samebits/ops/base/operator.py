@@ -219,6 +219,11 @@ class Operator(abc.ABC, Generic[R]):
         """If `compute` is one brief call of the C++ core, return it, so that later calls are spared its setup."""
         return None
 
+    @classmethod
+    def for_call(cls, call: OpCall) -> "Operator[Any]":
+        """Return the operator for a call of one of `names`. A class may hand some kinds of call to another."""
+        return cls(call)
+
     def side_effects(self, tensors: Arrays, outputs: Arrays) -> Arrays:
         """Return new values for `unread` tensors that the call changes besides. A recording does not follow them."""
         return {}

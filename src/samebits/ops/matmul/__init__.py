@@ -32,6 +32,7 @@ from samebits.ops.base.operator import Operator, Repeatable, Target
 from samebits.ops.base.pieces import Arrays, ArrayType, Grid, Piece
 from samebits.ops.matmul import calls, epilogue
 from samebits.ops.matmul.aligning import shared_outputs
+from samebits.ops.quantised import BlockScaledProduct
 from samebits.plans.call import Call
 from samebits.plans.choosing import Issued, choose_plan
 from samebits.plans.library import adapted, assumed_plan, claimed_for, library_plan
@@ -95,6 +96,10 @@ class Matmul(Operator[Plan]):
         self._latest: tuple[object, tuple[Unit, TermSchedule | None] | None] = None, None
         if "scale_result" in self.issued.layouts:
             self.notes = (_SCALE_RESULT,)
+
+    @classmethod
+    def for_call(cls, call: OpCall) -> Operator[Any]:
+        return BlockScaledProduct(call) if BlockScaledProduct.takes(call) else cls(call)
 
     @classmethod
     def of(cls, issued: Issued) -> Self:

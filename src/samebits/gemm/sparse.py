@@ -1,0 +1,58 @@
+"""Products by a 2:4 sparse instruction, which is the dense one over the values that A stores.
+
+A zero product does not move the exponent to which a block is aligned. So where B is finite, the result is that of a
+unit of twice the length on all of A, zeros included.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from samebits.base.errors import BadValue
+from samebits.formats.arrays import Array, words_of
+from samebits.formats.format import TF32, Format
+from samebits.units import catalog
+from samebits.units.unit import Unit
+
+
+def spanning(unit: Unit) -> Unit:
+    """Return the unit that gives, on all of A's columns, what this one's sparse form gives on the stored values."""
+    known = {each.name: each.sparse for each in catalog.architectures()}.get(unit.architecture, {})
+    if unit.instruction not in known.get("instructions", ()) or unit.a.name not in known["inputs"]:
+        raise BadValue(f"no sparse form of {unit.name} is known; docs/evidence.md lists those that are")
+    order = [2 * stored + half for stored in unit.order for half in (0, 1)]
+    return unit.replace(k=2 * unit.k, block=2 * unit.sum.block, order=order, instruction=unit.instruction)
+
+
+def _is_nonzero(x: Array, format: Format) -> Array:
+    return np.asarray(words_of(x) >> format.padding & format.sign_bit - 1 != 0)
+
+
+def _is_finite(x: Array, format: Format) -> Array:
+    return np.asarray(words_of(x) >> format.padding & format.sign_bit - 1 <= format.max_code)
+
+
+def product(a: Array, b: Array, unit: Unit, dense: Callable[[Array, Array], Any]) -> Array:
+    """Check A's pattern, and return `dense(a, b)` as it is if the values of B that A skips are never read."""
+    group = 2 if unit.a == TF32 else 4
+    is_stored = np.pad(_is_nonzero(a, unit.a), [(0, 0)] * (a.ndim - 1) + [(0, -a.shape[-1] % group)])
+    counts = is_stored.view(np.uint8).reshape(*a.shape[:-1], -1, group) @ np.ones(group, np.uint8)
+    if counts.max(initial=0) > group // 2:
+        *row, place = np.argwhere(counts > group // 2)[0].tolist()
+        where = f"{counts[*row, place]} from {[*row, place * group]} on"
+        raise BadValue(f"expected at most {group // 2} nonzero values in each {group} of a's row, found {where}")
+    is_finite = _is_finite(b, unit.b)
+    if is_finite.all():
+        return np.asarray(dense(a, b))
+    if (a.ndim, b.ndim) != (2, 2):
+        raise BadValue("with sparse=True and Inf or NaN in b, a and b must be matrices")
+    special = np.flatnonzero(~is_finite.all(1))
+    if (~is_stored[:, special] & (counts[:, special // group] < group // 2)).any():
+        raise BadValue("an Inf or NaN of b meets a zero of a that may or may not be stored, so the sum is undetermined")
+    result = np.array(dense(a, b))
+    for pattern in np.unique(is_stored[:, special], axis=0):
+        rows, read = (is_stored[:, special] == pattern).all(1), b.copy()
+        words_of(read)[special[~pattern]] = 0
+        result[rows] = np.asarray(dense(a, read))[rows]
+    return result

@@ -1,0 +1,87 @@
+"""Products of int8, and of fp8 with a float32 scale for each 128 terms."""
+
+import numpy as np
+
+from samebits.formats.format import format_of
+from samebits.formats.tensors import TensorLayout
+from samebits.gemm import block_scales, integers
+from samebits.gemm.products import matmul
+from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
+from samebits.ops.base.numbers import float_format
+from samebits.ops.base.operator import CHECKED_ON, FixedOperator, Recipe, Target
+from samebits.ops.base.pieces import Arrays
+from samebits.plans.call import FP8_FORMATS
+from samebits.units import catalog
+
+_BY_BLOCKS = {4, 5}  # torch.nn.functional.ScalingType's 1 x 128 and 128 x 128
+_LONGEST_UNSPLIT = 4096  # cuBLASLt cut no sum of this many terms or fewer into slices
+
+
+def _result_shape(a: TensorLayout, b: TensorLayout) -> tuple[int, int]:
+    if (len(a.shape), len(b.shape)) != (2, 2) or a.shape[1] != b.shape[0]:
+        raise Malformed(f"expected matrices that can be multiplied, found {a.shape} and {b.shape}")
+    if 0 in a.shape + b.shape:
+        raise SameEverywhere("it has no terms")
+    return a.shape[0], b.shape[1]
+
+
+class IntegerProduct(FixedOperator):
+    names = ("_int_mm",)
+
+    def __init__(self, call: OpCall) -> None:
+        super().__init__(call)
+        a, b = call.tensor("self"), call.tensor("mat2")
+        if a.dtype not in ("int8", "uint8") or b.dtype != "int8":
+            raise Malformed(f"expected int8 operands, found {a.dtype} and {b.dtype}")
+        self.results = {"out": TensorLayout.dense("int32", _result_shape(a, b))}
+
+    def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
+        start = np.zeros(self.results["out"].shape, np.int32)
+        return {"out": integers.product(inputs["self"], inputs["mat2"], start, None)}
+
+
+class BlockScaledProduct(FixedOperator):
+    """The calls of `_scaled_mm` that `Matmul` hands on."""
+
+    names = ()
+
+    @staticmethod
+    def takes(call: OpCall) -> bool:
+        if call.name == "_scaled_mm_v2":
+            return bool(_BY_BLOCKS & {*call.integers("recipe_a"), *call.integers("recipe_b")})
+        if call.name != "_scaled_mm":
+            return False
+        names = ("self", "mat2", "scale_a", "scale_b")
+        return block_scales.are_given(*(_Shaped(call.tensor(name)) for name in names))
+
+    def __init__(self, call: OpCall) -> None:
+        super().__init__(call)
+        if call.name != "_scaled_mm":
+            raise Unsupported("scales for blocks are modelled only as torch._scaled_mm takes them")
+        a, b = call.tensor("self"), call.tensor("mat2")
+        m, n = _result_shape(a, b)
+        rows, columns = call.tensor("scale_a").shape[0], call.tensor("scale_b").shape[1]
+        is_fp8 = format_of(a.dtype) in FP8_FORMATS and format_of(b.dtype) in FP8_FORMATS
+        if not is_fp8 or call.flag("use_fast_accum") or (rows != m and columns != n):
+            raise Malformed("expected fp8 operands, no fast accumulation, and 1 x 128 blocks on at least one side")
+        self.format = float_format(call.dtype("out_dtype") or a.dtype)
+        self.results = {"out": TensorLayout.dense(self.format.type_name, (m, n))}
+        self.unread = ("scale_result",)  # PyTorch ignores it unless the result is fp8
+
+    def choose(self, target: Target) -> Recipe:
+        if catalog.architecture(target.gpu).name not in CHECKED_ON:
+            raise Unsupported("scales for blocks of 128 are modelled only for Hopper")
+        may_split = self.call.tensor("self").shape[1] > _LONGEST_UNSPLIT
+        return Recipe(evidence="assumed" if may_split else target.evidence(CHECKED_ON))
+
+    def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
+        others = {name: inputs.get(name) for name in ("bias", "scale_a", "scale_b")}
+        how = {"gpu": target.gpu, "out_dtype": self.format, "threads": target.threads}
+        return {"out": matmul(inputs["self"], inputs["mat2"], **others, **how)}  # type: ignore[arg-type]
+
+
+class _Shaped:
+    """A layout with the attributes of an array."""
+
+    def __init__(self, x: TensorLayout) -> None:
+        self.dtype, self.shape, self.ndim = x.dtype, x.shape, len(x.shape)
