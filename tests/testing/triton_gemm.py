@@ -46,9 +46,9 @@ def values(seed, rows):
     return x * 2.0 ** np.floor(2 * y)
 
 
-def results(device):
+def results(device, forms=FORMS):
     anchor, found = torch.zeros(1, device=device), {}
-    for dtype, out, form in FORMS:
+    for dtype, out, form in forms:
         a, b = (like(sb.cast(values(seed, size), dtype), anchor) for seed, size in ((1, M), (2, N)))
         for rows in (64, 16):
             d = like(sb.cast(np.zeros((M, N)), out), anchor)

@@ -34,6 +34,10 @@ class Unavailable(BadValue):
     """Something that was asked for needs a package, a driver or a device that is not here."""
 
 
+class NotReproduced(BadValue):
+    """A kernel does something whose bits on the GPU are not known, or do not repeat."""
+
+
 class Refused(SamebitsError, RuntimeError):
     """A compiler rejected the source for a target."""
 

@@ -40,6 +40,8 @@ TABLES = {
     "lg2_below_one": TableFormat(1 << 23, "<i4", 0),
     "sin": TableFormat(1 << 23, "<i4", 0),
 }
+"""The tables that PyTorch's kernels use, which a capture checks."""
+_ALL_TABLES = TABLES | {"sqrt": TableFormat(1 << 24, "i1", ONE)}
 other_tables = contextvars.ContextVar[Mapping[str, bytes]]("other_tables", default=MappingProxyType({}))
 """The files of another card's tables, which take the place of the shipped ones."""
 
@@ -48,7 +50,7 @@ def steps(name: str, file: bytes | None = None) -> Array:
     """Read a table's file, by default the shipped one."""
     if file is None:
         file = (packaged.ROOT / f"scalar/data/{name}-{RECORDED_ON}.xz").read_bytes()
-    entries, step_type, _ = TABLES[name]
+    entries, step_type, _ = _ALL_TABLES[name]
     size = entries * np.dtype(step_type).itemsize
     try:
         data = lzma.LZMADecompressor(memlimit=1 << 27).decompress(file, size + 1)
@@ -91,6 +93,11 @@ def rsqrt_table() -> Table:
     return _read("rsqrt", other_tables.get().get("rsqrt"))
 
 
+def sqrt_table() -> Table:
+    """sqrt(x) for every x of [1, 4)."""
+    return _read("sqrt", None)
+
+
 @functools.lru_cache(maxsize=4)
 def _read_whole(name: str, file: bytes | None) -> Array:
     return steps(name, file).cumsum(dtype=np.int32).view(np.float32)
@@ -127,6 +134,36 @@ def rsqrt(x: Real) -> Real:
     value = (from_one.looked_up(rsqrt_table) - (from_one >> 24 << 23)).as_real
     value = where(x.equals(math.inf), 0, where(x > 0, value, x * math.nan))
     return where(abs(x) < SMALLEST_NORMAL, (x.bits & _SIGN | _EXPONENT).as_real, value)
+
+
+def sqrt(x: Real) -> Real:
+    """Return sqrt(x) as `sqrt.approx.ftz.f32` does."""
+    from_one = x.bits - ONE
+    value = (from_one.looked_up(sqrt_table) + (from_one >> 24 << 23)).as_real
+    value = where(x.equals(math.inf), x, where(x > 0, value, x * math.nan))
+    return where(abs(x) < SMALLEST_NORMAL, (x.bits & _SIGN).as_real, value)
+
+
+def sqrt_of_any(x: Real) -> Real:
+    """Return sqrt(x) as `sqrt.approx.f32` does, which scales a subnormal first."""
+    is_tiny = abs(x) < SMALLEST_NORMAL
+    return where(is_tiny, sqrt(x * 2.0**24) * 2.0**-12, sqrt(x))
+
+
+def quotient_factors(x: Real, y: Real, is_full: bool, is_exact: bool = False) -> tuple[Real, Real]:
+    """Return the two numbers whose product is x / y by `div.full.f32`, or else by `div.approx.f32`.
+
+    Both scale the operands if y is subnormal. Only the first does so if 1 / y would be. If y is a constant, the
+    assembler takes its exact reciprocal.
+    """
+    scale = where(abs(y) < SMALLEST_NORMAL, 2.0**24, where(abs(y) > 2.0**126, 0.25 if is_full else 1, 1))
+    return x * scale, 1 / (y * scale) if is_exact else reciprocal(y * scale)
+
+
+def reciprocal_of_any(x: Real) -> Real:
+    """Return 1 / x as `rcp.approx.f32` does."""
+    scale, inverse = quotient_factors(Real.constant(1), x, is_full=True)
+    return scale * inverse
 
 
 def log2(x: Array) -> Array:
