@@ -91,7 +91,7 @@ def test_integers_on_the_live_gpu(case):
     assert_same_bits(found.view(np.int32), product(a, b, c, case[0].k if case[3] else None))
 
 
-@pytest.mark.parametrize("seed", list(BLOCKS)[:: 1 if IS_WHOLE else 6])
+@pytest.mark.parametrize("seed", list(BLOCKS) if IS_WHOLE else ["9", *list(BLOCKS)[::6]])
 def test_scales_for_each_128_terms_are_right_or_in_doubt(torch, seed):
     from tests.hardware import block_scales
 

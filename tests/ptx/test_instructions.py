@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import struct
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def run(text, count=1024):
 
 @pytest.mark.parametrize("text", RECORDED)
 def test_an_instruction_gives_what_an_h100_gave(text):
-    assert short_hash(run(text, COUNT)) == RECORDED[text][str(COUNT)]
+    count = 8192 if re.search(r"(add|mul)\.rn\.f64", text) else COUNT  # the rest has pairs of NaNs, which are refused
+    assert short_hash(run(text, count)) == RECORDED[text][str(count)]
 
 
 @pytest.mark.gpu
@@ -109,6 +111,7 @@ def test_threads_that_part_ways_meet_again_at_a_shuffle():
     [
         ("tanh.approx.f32 c, a", "tanh.approx.f32: this instruction is not modelled"),
         ("div.rz.f32 c, a, b", "this rounding is not modelled"),
+        ("add.f64 v, 0d7ff8000000000001, 0d7ff8000000000002", "two different NaNs"),
         ("mov.u32 c, %clock", "it reads %clock"),
         ("ld.global.b32 c, [p+2]", "not aligned"),
         ("ld.global.b32 c, [q]", "outside every tensor"),

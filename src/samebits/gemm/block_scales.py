@@ -18,7 +18,7 @@ from samebits.scalar.formulas import Real, evaluate, fma
 BLOCK = 128
 
 
-def _blocks(size: int) -> int:
+def blocks(size: int) -> int:
     return -(-size // BLOCK)
 
 
@@ -27,16 +27,16 @@ def are_given(a: Any, b: Any, scale_a: Any, scale_b: Any) -> bool:
     if not all(format_of(getattr(x, "dtype", None)) == FP32 and x.ndim >= 2 for x in (scale_a, scale_b)):
         return False
     (rows, of_a), (of_b, columns) = scale_a.shape[-2:], scale_b.shape[-2:]
-    if min(a.ndim, b.ndim) < 2 or not of_a == of_b == _blocks(a.shape[-1]):
+    if min(a.ndim, b.ndim) < 2 or not of_a == of_b == blocks(a.shape[-1]):
         return False
-    return bool(of_a > 1 or 1 < rows == _blocks(a.shape[-2]) or 1 < columns == _blocks(b.shape[-1]))
+    return bool(of_a > 1 or 1 < rows == blocks(a.shape[-2]) or 1 < columns == blocks(b.shape[-1]))
 
 
 def _spread(scales: Array, name: str, size: int, axis: int) -> Array:
     """Return a scale for each row of a, or each column of b."""
     if scales.shape[axis] == size:
         return scales
-    if scales.shape[axis] != _blocks(size):
+    if scales.shape[axis] != blocks(size):
         lines = f"{size} {'rows' if axis == -2 else 'columns'}"
         raise BadValue(f"{name} has shape {scales.shape}; expected a scale for each of {lines}, or for each {BLOCK}")
     return scales.take(np.arange(size) // BLOCK, axis)
@@ -49,7 +49,7 @@ def _added(total: Real, part: Real, of_a: Real, of_b: Real, scaling: Scaling) ->
 
 
 def _slice_length(plan: Plan, k: int) -> int:
-    size = plan.splits[0].size if plan.splits else _blocks(k) * BLOCK
+    size = plan.splits[0].size if plan.splits else blocks(k) * BLOCK
     if size % BLOCK or plan.splits not in ((), (Split(size),)) or plan.k_tile or plan.bias != "sum":
         raise BadValue(
             f"with a scale for each {BLOCK} terms, a plan can only cut K into slices of whole blocks: {plan}"
@@ -76,7 +76,7 @@ def sums(
 
     def of_slice(start: int) -> Array:
         total = np.zeros((*batch, m, n), np.float32)
-        for block in range(start // BLOCK, _blocks(min(start + length, k))):
+        for block in range(start // BLOCK, blocks(min(start + length, k))):
             terms, own = slice(block * BLOCK, (block + 1) * BLOCK), slice(block, block + 1)
             part = chain(a[..., terms], b[..., terms, :])
             evaluate(_added, total, part, of_a[..., own], of_b[..., own, :], into=total, scaling=scaling)

@@ -11,6 +11,7 @@ from samebits.ops.base.numbers import float_format
 from samebits.ops.base.operator import CHECKED_ON, FixedOperator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
 from samebits.plans.call import FP8_FORMATS
+from samebits.plans.plan import Plan
 from samebits.units import catalog
 
 _BY_BLOCKS = {4, 5}  # torch.nn.functional.ScalingType's 1 x 128 and 128 x 128
@@ -51,8 +52,16 @@ class BlockScaledProduct(FixedOperator):
             return bool(_BY_BLOCKS & {*call.integers("recipe_a"), *call.integers("recipe_b")})
         if call.name != "_scaled_mm":
             return False
-        names = ("self", "mat2", "scale_a", "scale_b")
-        return block_scales.are_given(*(_Shaped(call.tensor(name)) for name in names))
+        a, b, of_a, of_b = (call.tensor(name) for name in ("self", "mat2", "scale_a", "scale_b"))
+        if any(len(x.shape) != 2 for x in (a, b, of_a, of_b)) or {of_a.dtype, of_b.dtype} != {"float32"}:
+            return False
+        (m, k), n, shapes = a.shape, b.shape[1], (of_a.shape, of_b.shape)
+        if shapes in (((1, 1), (1, 1)), ((m, 1), (1, n))):
+            return False
+        count = block_scales.blocks
+        return shapes in [
+            ((rows, count(k)), (count(k), columns)) for rows in (m, count(m)) for columns in (n, count(n))
+        ]
 
     def __init__(self, call: OpCall) -> None:
         super().__init__(call)
@@ -66,6 +75,7 @@ class BlockScaledProduct(FixedOperator):
             raise Malformed("expected fp8 operands, no fast accumulation, and 1 x 128 blocks on at least one side")
         self.format = float_format(call.dtype("out_dtype") or a.dtype)
         self.results = {"out": TensorLayout.dense(self.format.type_name, (m, n))}
+        self.is_by_lines = (rows, columns) == (m, n)
         self.unread = ("scale_result",)  # PyTorch ignores it unless the result is fp8
 
     def choose(self, target: Target) -> Recipe:
@@ -76,12 +86,6 @@ class BlockScaledProduct(FixedOperator):
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         others = {name: inputs.get(name) for name in ("bias", "scale_a", "scale_b")}
-        how = {"gpu": target.gpu, "out_dtype": self.format, "threads": target.threads}
+        plan = Plan(scaling="a_first" if self.is_by_lines else "joint")
+        how = {"gpu": target.gpu, "plan": plan, "out_dtype": self.format, "threads": target.threads}
         return {"out": matmul(inputs["self"], inputs["mat2"], **others, **how)}  # type: ignore[arg-type]
-
-
-class _Shaped:
-    """A layout with the attributes of an array."""
-
-    def __init__(self, x: TensorLayout) -> None:
-        self.dtype, self.shape, self.ndim = x.dtype, x.shape, len(x.shape)

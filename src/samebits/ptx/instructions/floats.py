@@ -1,5 +1,6 @@
 """Floating-point arithmetic, exact and approximate."""
 
+import itertools
 import operator
 from collections.abc import Callable
 
@@ -74,12 +75,20 @@ def _sum_to_odd(x: Array, y: Array, rounding: Rounding) -> Array:
     return np.asarray(np.where(is_even, np.nextafter(total, np.copysign(np.inf, error)), total))
 
 
+def _check_one_nan(name: str, operands: list[Array]) -> None:
+    """float64 passes on one operand's NaN, and the assembler is free to exchange those of a sum or a product."""
+    for x, y in itertools.combinations(operands if name != "div" else (), 2):
+        if (np.isnan(x) & np.isnan(y) & differing(x, y)).any():
+            raise NotReproduced("which of two different NaNs comes out is not known")
+
+
 def computed(name: str, operands: list[Array], rounding: Rounding = "nearest_even") -> Array:
     """Return the correctly rounded result of one of IEEE 754's operations."""
     format, is_nearest = _format(operands[0]), rounding == "nearest_even"
     if is_nearest and format == FP32:
         return evaluate(_IN_FP32[name], *operands)
     if is_nearest and format == FP64:
+        _check_one_nan(name, operands)
         if name == "fma":
             return np.asarray(mma(*(x.reshape(-1, 1, 1) for x in operands), unit=_FP64_FMA, threads=1).reshape(-1))
         return _IN_FP64[name](*operands)
