@@ -42,7 +42,8 @@ ANY_SHAPE = calls(
     x.cumsum(-1, dtype=torch.float32); (p / 8).cumprod(-1); x.logcumsumexp(-1); x.logsumexp(-1); x.softmax(0);
     x.log_softmax(-1); x.softmax(-1, dtype=torch.float32); x.sort()[0]; x.sort(dim=0, stable=True, descending=True);
     n.sort(0)[0]; torch.linalg.vector_norm(x); torch.linalg.vector_norm(x, 3, -1); F.logsigmoid(x.contiguous());
-    x.cumsum(0, dtype=torch.int32); p.cumprod(-1, dtype=torch.int64)
+    x.cumsum(0, dtype=torch.int32); p.cumprod(-1, dtype=torch.int64);
+    torch._int_mm(n.reshape(1, -1).to(torch.int8), n.reshape(-1, 1).to(torch.int8))
     """
 ) + [f"x.{name}()" for name in UNARY.split()]
 # A CPU lays out the results of logsigmoid, group_norm and batch_norm as CUDA does only for the inputs given here.

@@ -30,7 +30,6 @@ Code = IntEnum(
     lookup reduced_angle quadrant""",
     start=0,
 )
-_ELEMENTS = {FP32.dtype: (np.uint32, 0), FP16.dtype: (np.uint16, 1), BF16.dtype: (np.uint16, 2)}
 _SIGN, _MAGNITUDE = 1 << 31, (1 << 31) - 1
 
 Operand: TypeAlias = Array | float
@@ -278,9 +277,15 @@ def _with_registers(steps: Sequence[tuple[str, tuple[int, ...], Any]]) -> _Progr
     return _Program(np.array(rows, np.uint32).view(np.int32), max(registers) + 1, tables)
 
 
+@functools.cache
+def _element(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], int]:
+    """Look up a dtype only when it is used, since bf16's loads ml_dtypes."""
+    return {each.dtype: (each.word, code) for code, each in enumerate((FP32, FP16, BF16))}[dtype]
+
+
 def coded(x: Array) -> tuple[Array, int]:
     """Return an array of fp32, fp16 or bf16 as the core takes it."""
-    word, element = _ELEMENTS[x.dtype]
+    word, element = _element(x.dtype)
     return x.view(word), element
 
 
