@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samebits.base.errors import optional
-from samebits.bench.problems import Attention, Draw, Expected, Shape, by, picked
+from samebits.bench.problems import Attention, Draw, Expected, SameShape, Shape, picked
 from samebits.formats.arrays import Array, to_numpy
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, Format
@@ -86,22 +86,8 @@ class Decoding(Attention):
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class RmsNorm(SameShape):
     """RMS norm with a weight. The shape is (rows, width)."""
-
-    shape: Shape
-    dtype: Format
-
-    def __str__(self) -> str:
-        return f"{by(self.shape)} {self.dtype}"
-
-    @property
-    def operations(self) -> int:
-        return 4 * math.prod(self.shape)
-
-    @property
-    def results(self) -> list[tuple[Shape, Format]]:
-        return [(self.shape, self.dtype)]
 
     def inputs(self, draw: Draw, torch: Any) -> tuple[Any, ...]:
         return tuple(draw(*shape).to(getattr(torch, self.dtype.type_name)) for shape in (self.shape, self.shape[1:]))

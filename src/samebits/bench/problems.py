@@ -171,3 +171,22 @@ class Attention:
             exacts.append(exact)
             bounds.append(bound + (np.abs(exact) + bound) * step)
         return np.stack(exacts), np.stack(bounds)
+
+
+@dataclass(frozen=True)
+class SameShape:
+    """A problem whose results have its own shape and format."""
+
+    shape: Shape
+    dtype: Format
+
+    def __str__(self) -> str:
+        return f"{by(self.shape)} {self.dtype}"
+
+    @property
+    def operations(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    @property
+    def results(self) -> list[tuple[Shape, Format]]:
+        return [(self.shape, self.dtype)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits.base.errors import optional
 from samebits.bench.invariant import EPSILON
-from samebits.bench.problems import Draw, Expected, Shape, by, picked
+from samebits.bench.problems import Draw, Expected, SameShape, Shape, picked
 from samebits.formats.arrays import Array
 from samebits.formats.casting import round_to
 from samebits.formats.format import FP64, Format
@@ -28,22 +28,8 @@ _SEED = 1
 
 
 @dataclass(frozen=True)
-class TrainingProblem:
-    """A problem whose results all have its own shape and format."""
-
-    shape: Shape
-    dtype: Format
-
-    def __str__(self) -> str:
-        return f"{by(self.shape)} {self.dtype}"
-
-    @property
-    def operations(self) -> int:
-        return 4 * math.prod(self.shape)
-
-    @property
-    def results(self) -> list[tuple[Shape, Format]]:
-        return [(self.shape, self.dtype)]
+class TrainingProblem(SameShape):
+    """A problem of training, checked on its ordinary inputs."""
 
     def sharpened(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """The bound is narrow on any inputs."""

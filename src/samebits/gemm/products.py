@@ -175,17 +175,20 @@ def _flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def _on_host(a: Any, b: Any, unit: Unit, dtype: Any, conversion: Rounding | None) -> list[Array]:
+    """Return a and b as NumPy arrays of the unit's formats."""
+    converter = Converter("cpu")
+    operands = (converter.take(a, "a"), unit.a), (converter.take(b, "b"), unit.b)
+    return [_convert(converter, x, format, dtype, conversion).view(format.dtype) for x, format in operands]
+
+
 def _sparse(a: Any, b: Any, *, gpu: Gpu, dtype: Any, out_dtype: Any, plan: Plan | None, **others: Any) -> Array:
     """Compute the product by the sparse form of the unit that the dense one would take."""
     unit, out = _resolve_formats(a, b, None, gpu, dtype, out_dtype, plan)
-    conversion, on_host = plan.conversion if plan and unit.a == TF32 else None, Converter("cpu")
-    x, y = (
-        _convert(on_host, on_host.take(each, "an operand"), f, dtype, conversion).view(f.dtype)
-        for each, f in ((a, unit.a), (b, unit.b))
-    )
+    x, y = _on_host(a, b, unit, dtype, plan.conversion if plan and unit.a == TF32 else None)
     how: dict[str, Any] = {
         "gpu": sparsity.spanning(unit),
-        "dtype": dtype and unit.a,
+        "dtype": None if dtype is None else unit.a,
         "plan": plan and plan.replace(k=None),
         "out_dtype": out,
     }
@@ -209,15 +212,11 @@ def _block_scaled(
     unit, out = _resolve_formats(a, b, None, gpu, dtype, out_dtype, plan)
     if unit.a.itemsize > 1 or unit.a.scale or (unit.accumulator, unit.k) not in ((FP32, 16), (FP32, 32)):
         raise BadValue(f"float32 scales for each {block_scales.BLOCK} terms need fp8 and an fp32 sum, not {unit.name}")
-    on_host = Converter("cpu")
-    x, y = (
-        _convert(on_host, on_host.take(each, "an operand"), f, dtype, None).view(f.dtype)
-        for each, f in ((a, unit.a), (b, unit.b))
-    )
+    x, y = _on_host(a, b, unit, dtype, None)
     scales = to_numpy(scale_a, "scale_a"), to_numpy(scale_b, "scale_b")
     total = block_scales.sums(x, y, *scales, plan or Plan(), functools.partial(mma, unit=unit, **how))
     if bias is not None:
-        added = _bias(on_host, bias, unit, dtype)
+        added = _bias(Converter("cpu"), bias, unit, dtype)
         words = fitted(added.words, total.shape, "bias", "the result's")
         total = block_scales.plus(total, round_to(words.view(added.format.dtype), FP32))
     return round_to(total, out, saturate=out.itemsize == 1)
