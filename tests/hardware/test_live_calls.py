@@ -54,7 +54,6 @@ def test_the_settings_of_the_program_are_captured(torch, request):
     }
 
 
-@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("batch", "length"), [(1, 1), (2, 3), (1, 127)])
 def test_an_emulated_model_has_the_real_ones_bits_forward_and_backward(torch, dtype, batch, length):

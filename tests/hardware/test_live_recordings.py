@@ -66,7 +66,6 @@ def test_small_recordings(tmp_path):
         assert sb.replay(path, device="cuda").same
 
 
-@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_training_is_unchanged_and_replays(torch, tmp_path, dtype):
     from tests.torch.models import step, transformer

@@ -9,6 +9,7 @@ import pytest
 import samebits as sb
 from samebits.capture.live import Live
 from samebits.capture.session import captured
+from tests.test_examples import download
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 QUICK = """llama-eager llama-padded llama-fp32 llama-generate-padded qwen3-generate gpt2-generate bert bert-fp32 mixtral
@@ -39,6 +40,8 @@ def test_every_logit(workloads, recordings, name):
 
 def recorded_case(recordings, name):
     (case,) = (x for x in json.loads((recordings / "h100-models.json").read_text())["cases"] if x["name"] == name)
+    if "pretrained" in case:
+        download(case["pretrained"])
     return case
 
 

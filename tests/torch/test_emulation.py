@@ -370,6 +370,18 @@ def test_cuda_autocast_on_cpu_tensors_gives_a_warning(dtype, inside):
         program()
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_warning_is_given_on_a_machine_with_a_gpu_too(monkeypatch, inside, enabled):
+    """There the block stays enabled, but PyTorch hides that from a dispatch mode."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    block = torch.autocast("cuda", enabled=enabled)
+    outer, inner = (contextlib.nullcontext(), block) if inside else (block, contextlib.nullcontext())
+    with warnings.catch_warnings(action="ignore"), outer, sb.torch.emulate("h100") as run, inner:
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert ("autocast does not apply" in str(run)) == enabled
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_an_autocast_that_is_switched_off_gives_none(device):
     with sb.torch.emulate("h100") as run, torch.autocast(device, torch.bfloat16, enabled=False):

@@ -50,7 +50,8 @@ def prepared() -> Iterator[None]:
     with _patches.applied():
         before = list(_blocks.asked)
         if not before and _is_in_autocast() and not torch.is_autocast_enabled("cpu"):
-            _blocks.asked.append(True)  # a block that is open already, and does nothing here, must be meant for a GPU
+            # Without a GPU, a block that is open already and does nothing must be meant for one.
+            _blocks.asked.append(torch.is_autocast_enabled("cuda") or not torch.cuda.is_available())
         try:
             yield
         finally:
@@ -96,7 +97,7 @@ def is_cuda_autocast_ignored() -> bool | None:
         return False
     if torch.is_autocast_enabled("cuda"):
         return True
-    return _blocks.asked[-1] if _blocks.asked and not torch.cuda.is_available() else False
+    return _blocks.asked[-1] if _blocks.asked else False  # inside a dispatch mode, PyTorch says that autocast is off
 
 
 def is_outer_block_assumed() -> bool:
