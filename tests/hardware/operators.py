@@ -89,6 +89,23 @@ def reduction(r):
     return r.choice(calls.split(";")).strip(), {"x": x, "d": dims}
 
 
+def overlapping(r):
+    """Reductions of views whose axes have length 1, are broadcast or share memory."""
+    shape = [r.choice([1, r.size(2, 40), r.size(2, 40)]) for _ in range(r.randint(3, 4))]
+    strides = [r.choice([0, 1, r.size(1, 400), r.size(1, 400)]) for _ in shape]
+    values = r.normal([1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))])
+    dims = r.sample(range(len(shape)), r.randint(2, len(shape)))
+    calls = """
+        x.sum(d, k, dtype=torch.float32); x.mean(d, k); x.sum(); x.var(d, keepdim=k); x.var(); x.nansum(d, k);
+        torch.linalg.vector_norm(x, 2, d, k); torch.var_mean(x, d, keepdim=k); x.mean(); x.norm()
+    """
+    return r.choice(calls.split(";")).strip(), {
+        "x": values.as_strided(shape, strides),
+        "d": dims,
+        "k": r.random() < 0.3,
+    }
+
+
 def scan(r):
     x = r.view(1 << 15)
     calls = "x.cumsum(d); x.cumsum(-1); x.cumsum(d, dtype=torch.float32); (x / 64 + 1).cumprod(d); x.logcumsumexp(d)"
@@ -166,6 +183,15 @@ def resampling(r):
     return r.choice(calls.split(";")).strip(), names
 
 
+def channels_last(r):
+    """Some kernels for this layout are only chosen when there are enough channels."""
+    text, names = resampling(r)
+    if r.random() < 0.3:
+        text = r.choice(["F.interpolate(x, n, None, 'bilinear', c)", "F.interpolate(x, None, f, 'bilinear', c)"])
+    x = r.normal([r.size(1, 3), r.size(6, 20), r.size(6, 20), r.size(8, 200)])
+    return text, names | {"x": x.permute(0, 3, 1, 2)}
+
+
 def attend(backend, *args, **kwargs):
     with sdpa_kernel(getattr(SDPBackend, backend)):
         return F.scaled_dot_product_attention(*args, **kwargs)
@@ -233,6 +259,8 @@ FAMILIES = {
     "flash": lambda r: attention(r, "FLASH_ATTENTION"),
     "efficient": lambda r: attention(r, "EFFICIENT_ATTENTION"),
     "rarer": rarer,
+    "overlapping": overlapping,
+    "channels_last": channels_last,
 }
 
 

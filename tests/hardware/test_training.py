@@ -33,7 +33,8 @@ def outcome(family, seed, expected, is_deterministic=False):
         return "refused", text
     if digest(results) == expected:
         return "right", text
-    return "doubted" if any("atomics" in reason for reason in run.uncertain) else "wrong", text
+    is_a_race = any("atomics" in reason or "depends on timing" in reason for reason in run.uncertain)
+    return "doubted" if is_a_race else "wrong", text
 
 
 def verdicts(family, hashes, is_deterministic=False):

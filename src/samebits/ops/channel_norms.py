@@ -122,7 +122,7 @@ class BatchNorm(FixedOperator):
             raise Malformed("expected running statistics")
         self.eps = call.number("eps" if self.name == "native_batch_norm" else "epsilon")
         self.results = {"out": result_layout([x], x.dtype)}
-        self.folds = self.name == "cudnn_batch_norm" and x.is_channels_last
+        self.folds = self.name == "cudnn_batch_norm" and x.is_channels_last and x.shape[1] > 1
         if self.trains:
             by_channel = TensorLayout.dense("float32", x.shape[1:2])
             self.results |= {"mean": by_channel, "factor": by_channel}

@@ -33,12 +33,14 @@ class ReductionShape:
         start: The tensor's offset from an aligned address, in elements.
     """
 
-    def __init__(self, layout: TensorLayout, axes: Collection[int], itemsize: int) -> None:
+    def __init__(self, layout: TensorLayout, axes: Collection[int], itemsize: int, keepdim: bool) -> None:
         runs = list(map(Run, layout.shape, layout.strides))
-        last_first = [axis for axis in reversed(range(len(runs))) if runs[axis].size != 1]
-        reduced = _by_rising_stride([axis for axis in last_first if axis in axes], runs)
-        kept = [axis for axis in last_first if axis not in axes]
-        of_length_one = [axis for axis in range(len(runs)) if runs[axis].size == 1]
+        last_first = range(len(runs))[::-1]
+        of_length_one = [axis for axis in last_first if runs[axis].size == 1]
+        # An axis of length 1 that the result drops is sorted too, and can move another axis past a broadcast one.
+        to_sort = [axis for axis in last_first if axis in axes and not (keepdim and axis in of_length_one)]
+        reduced = [axis for axis in _by_rising_stride(to_sort, runs) if axis not in of_length_one]
+        kept = [axis for axis in last_first if axis not in axes and axis not in of_length_one]
         self._axis_order = [*of_length_one, *reversed(kept), *reversed(reduced)]
         self.reduced = _merged([runs[axis] for axis in reduced])
         self.kept = _merged([runs[axis] for axis in kept])

@@ -126,7 +126,7 @@ class TreeReduction(Reduction[TreeRecipe]):
             layout = dataclasses.replace(layout, offset=0)
         if max(layout.extent, math.prod(layout.shape)) * self.read_format.itemsize > _MOST_BYTES:
             raise Unsupported("its input spans more than 2 GiB")
-        self.shape = ReductionShape(layout, self.axes, self.read_format.itemsize)
+        self.shape = ReductionShape(layout, self.axes, self.read_format.itemsize, call.flag("keepdim"))
 
     def refuse_empty(self) -> None:
         raise SameEverywhere("its input is empty")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from samebits.formats.arrays import Array
+from samebits.formats.format import FP32
 from samebits.formats.tensors import TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.gradients import Gradients
@@ -92,7 +93,10 @@ class GroupNormGradient(Gradients[Recipe]):
 
         found = {}
         if "of_input" in self.results:
-            sums = _block_dot(moments, weight), _block_dot(totals, weight)
+            # With one pixel, no weight and no rounding to 16 bits, each product is fused into the sum.
+            is_fused = x.shape[-1] == 1 and "weight" not in inputs and self.format == FP32
+            moment = _block_dot(g[..., 0], x[..., 0]) if is_fused else _block_dot(moments, weight)
+            sums = moment, _block_dot(totals, weight)
             into = np.empty((2, *mean.shape), np.float32)
             line = evaluate(_slope_and_shift, *sums, mean, factor, math.prod(x.shape[2:]), into=tuple(into))
             by_channel = (each[..., None] for each in (factor, weight, *line))

@@ -33,6 +33,8 @@ class NearestGradient(FixedOperator):
 
     def compute(self, inputs: Arrays, recipe: Recipe, target: Target) -> Arrays:
         gradient, shape = inputs["grad_output"], self.results["out"].shape
+        if gradient.shape == shape and len(shape) == 4:  # it is copied, whatever the scales
+            return {"out": gradient}
         sizes = zip(shape[2:], gradient.shape[2:], self.scale_names, strict=True)
         owners = np.ix_(*(self._owners(length, count, self.call.number(name, 0)) for length, count, name in sizes))
         sums = np.zeros((*(length + 1 for length in shape[2:]), *shape[:2]), np.float32)
