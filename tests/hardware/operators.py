@@ -217,6 +217,14 @@ def attention(r, backend=None):
     return f"{function}{', '.join(['q, k, v', *options])})", names
 
 
+def decoding(r):
+    """One query through each of cuDNN's kernels for it. The shapes are few, since it builds a kernel for each."""
+    r.dtype = r.choice([torch.float16, torch.bfloat16])
+    keys = r.choice([20, 200, 400, 1000])
+    names = {name: r.normal([2, 4, length, 64]) for name, length in zip("qkv", (1, keys, keys), strict=True)}
+    return "attend('CUDNN_ATTENTION', q, k, v)", names
+
+
 def experts(r):
     groups, rows, k, n = r.size(1, 8), r.size(1, 300), 8 * r.size(1, 200), 8 * r.size(1, 60)
     ends = torch.tensor([*sorted(r.randint(0, rows) for _ in range(groups - 1)), rows], dtype=torch.int32)
@@ -261,12 +269,13 @@ FAMILIES = {
     "rarer": rarer,
     "overlapping": overlapping,
     "channels_last": channels_last,
+    "decoding": decoding,
 }
 
 
-def random_call(family, seed, device="cpu"):
+def random_call(family, seed, device="cpu", draw=Draw):
     """Return a function that makes the call and returns its results, and the call in words."""
-    text, names = FAMILIES[family](Draw(family, seed, device))
+    text, names = FAMILIES[family](draw(family, seed, device))
     used = {name: names[name] for name in compile(text, "<call>", "eval").co_names if name in names}
     described = (
         f"{name} = {x.dtype} {tuple(x.shape)} {x.stride()} +{x.storage_offset()}"
@@ -283,12 +292,12 @@ def digest(results):
     return "".join(sha256(to_numpy(x, "a result"))[:8] for x in results)
 
 
-def real_digest(family, seed):
+def real_digest(family, seed, draw=Draw):
     """Return the GPU's hash, or None if it refuses the call or does not repeat."""
-    call, _ = random_call(family, seed, "cuda")
+    call, _ = random_call(family, seed, "cuda", draw)
     try:
         found = {digest(call()) for _ in range(3)}
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return None
     return found.pop() if len(found) == 1 else None
 

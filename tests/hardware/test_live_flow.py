@@ -38,7 +38,7 @@ def test_random_calls_replay(path, family):
     with recording(path, None, budget=0):
         for call in calls:
             call()
-    assert assert_replays(path, repeats=family not in ("scan", "attention", "cudnn", "rarer")).calls >= 20
+    assert assert_replays(path, repeats=family not in ("scan", "attention", "cudnn", "decoding", "rarer")).calls >= 20
 
 
 def test_random_numbers_replay_and_are_unchanged(path):

@@ -103,6 +103,7 @@ def test_every_further_recording(recordings, monkeypatch):
 def test_fresh_calls_on_the_live_gpu(family, part):
     seeds = [secrets.randbits(32) for _ in range(50)]
     real = {seed: operators.real_digest(family, seed) for seed in seeds}
-    outcomes = [(seed, *outcome(family, seed, expected)) for seed, expected in real.items() if expected]
-    print("outcomes:", *(verdict for _, verdict, _ in outcomes))
-    assert [each for each in outcomes if each[1] == "wrong"] == []
+    outcomes = [(seed, *outcome(family, seed, expected), expected) for seed, expected in real.items() if expected]
+    print("outcomes:", *(verdict for _, verdict, *_ in outcomes))
+    wrong = [each for each in outcomes if each[1] == "wrong"]
+    assert not wrong, repr(wrong)

@@ -34,9 +34,9 @@ def test_fresh_calls_on_the_live_gpu(most, part):
     wrong = []
     for seed in (secrets.randbits(32) for _ in range(250 if most < 1 << 24 else 50)):
         (call, text), (real, _) = (reductions.random_call(seed, device, most) for device in ("cpu", "cuda"))
-        if reductions.digest(reproduced(call)) != reductions.digest(real()):
-            wrong.append((seed, text))
-    assert not wrong
+        if reductions.digest(reproduced(call)) != (expected := reductions.digest(real())):
+            wrong.append((seed, text, expected))
+    assert not wrong, repr(wrong)
 
 
 @pytest.mark.gpu

@@ -38,9 +38,10 @@ def outcome(family, seed, expected, is_deterministic=False):
 
 
 def verdicts(family, hashes, is_deterministic=False):
-    outcomes = [outcome(family, seed, each, is_deterministic) for seed, each in hashes if each]
-    assert [text for verdict, text in outcomes if verdict == "wrong"] == []
-    return Counter(verdict for verdict, _ in outcomes)
+    outcomes = [(*outcome(family, seed, each, is_deterministic), seed, each) for seed, each in hashes if each]
+    wrong = [each for each in outcomes if each[0] == "wrong"]
+    assert not wrong, repr(wrong)
+    return Counter(verdict for verdict, *_ in outcomes)
 
 
 @pytest.mark.parametrize("family", training.FAMILIES)

@@ -197,10 +197,9 @@ FAMILIES = BACKWARD | {"optimiser": optimiser, "clipping": clipping}
 WITH_ATOMICS = ("embedding", "flash", "efficient", "scattering")
 
 
-def random_call(family, seed, device="cpu"):
+def random_call(family, seed, device="cpu", draw=Draw):
     """Return a function that gives a call's results and then its operands' gradients, and the call in words."""
-    draw = Draw(f"training {family}", seed, device)
-    text, names = FAMILIES[family](draw)
+    text, names = FAMILIES[family](draw(f"training {family}", seed, device))
     used = {name: names[name] for name in compile(text, "<call>", "eval").co_names if name in names}
     floats = [name for name, x in used.items() if family in BACKWARD and torch.is_tensor(x) and x.is_floating_point()]
     floats = [name for name in floats if not (family == "channel_norm" and name in "uv")]  # the running statistics
@@ -213,7 +212,7 @@ def random_call(family, seed, device="cpu"):
         results = tree_leaves(eval(text, scope | used | leaves))
         if not (out := results[0]).requires_grad:
             return results
-        given = Draw("upstream", seed, device).normal(out.shape, out.dtype)
+        given = draw("upstream", seed, device).normal(out.shape, out.dtype)
         gradients = torch.autograd.grad(out, list(leaves.values()), given, allow_unused=True)
         return [x.detach() for x in (*results, *gradients) if x is not None]
 
@@ -232,13 +231,13 @@ def deterministic(is_on=True):
         torch.use_deterministic_algorithms(False)
 
 
-def real_digest(family, seed, is_deterministic=False):
+def real_digest(family, seed, is_deterministic=False, draw=Draw):
     """Return the GPU's hash, or None if it refuses the call or does not repeat."""
-    call, _ = random_call(family, seed, "cuda")
+    call, _ = random_call(family, seed, "cuda", draw)
     try:
         with deterministic(is_deterministic):
             found = {digest(call()) for _ in range(3)}
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return None
     return found.pop() if len(found) == 1 else None
 

@@ -112,6 +112,7 @@ def test_threads_that_part_ways_meet_again_at_a_shuffle():
         ("tanh.approx.f32 c, a", "tanh.approx.f32: this instruction is not modelled"),
         ("div.rz.f32 c, a, b", "this rounding is not modelled"),
         ("add.f64 v, 0d7ff8000000000001, 0d7ff8000000000002", "two different NaNs"),
+        ("mul.rn.ftz.f32 c, 0f00800000, 0f3f7fffff", "just below the smallest normal number"),
         ("mov.u32 c, %clock", "it reads %clock"),
         ("ld.global.b32 c, [p+2]", "not aligned"),
         ("ld.global.b32 c, [q]", "outside every tensor"),

@@ -18,7 +18,7 @@ from samebits.ops.base.pieces import Arrays
 from samebits.ops.statistics import Variance
 from samebits.reductions.channels import moments_by_planes, moments_by_rows
 from samebits.reductions.tree import WARP, Fold, block_tree
-from samebits.scalar.formulas import Real, evaluate, fma
+from samebits.scalar.formulas import Real, evaluate, fma, where
 from samebits.scalar.functions import rsqrt
 
 CUDNN_TRAINS = "cuDNN takes the batch's statistics in an unknown order; with torch.backends.cudnn off, it is reproduced"
@@ -97,10 +97,11 @@ def _batch_factor(variance: Real, eps: Real) -> Real:
     return rsqrt(variance + eps)
 
 
-def _batch_norm(x: Real, mean: Real, factor: Real, weight: Real, bias: Real, folds: bool) -> Real:
-    if folds:  # cuDNN's kernel for channels last first makes one scale and one shift for each channel
+def _batch_norm(x: Real, mean: Real, factor: Real, weight: Real, bias: Real, kernel: str) -> Real:
+    if kernel == "cudnn, channels last":  # it first makes one scale and one shift for each channel
         return fma(x, factor * weight, fma(-(mean * weight), factor, bias))
-    return fma(weight * (x - mean), factor, bias)
+    out = fma(weight * (x - mean), factor, bias)
+    return where(out.equals(0), 0, out) if kernel == "cudnn" else out  # cuDNN's other kernel never gives -0
 
 
 def _running(new: Real, old: Real, correction: Real, momentum: Real) -> Real:
@@ -122,7 +123,9 @@ class BatchNorm(FixedOperator):
             raise Malformed("expected running statistics")
         self.eps = call.number("eps" if self.name == "native_batch_norm" else "epsilon")
         self.results = {"out": result_layout([x], x.dtype)}
-        self.folds = self.name == "cudnn_batch_norm" and x.is_channels_last and x.shape[1] > 1
+        self.kernel = "native"
+        if self.name == "cudnn_batch_norm":
+            self.kernel = "cudnn, channels last" if x.is_channels_last and not x.is_contiguous else "cudnn"
         if self.trains:
             by_channel = TensorLayout.dense("float32", x.shape[1:2])
             self.results |= {"mean": by_channel, "factor": by_channel}
@@ -134,7 +137,7 @@ class BatchNorm(FixedOperator):
         factor = evaluate(_batch_factor, variance, self.eps)
         given = mean, factor, inputs.get("weight", np.ones(1, np.float32)), inputs.get("bias", np.zeros(1, np.float32))
         parameters = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in given)
-        out = evaluate(_batch_norm, x, *parameters, into=new_array(self.results["out"]), folds=self.folds)
+        out = evaluate(_batch_norm, x, *parameters, into=new_array(self.results["out"]), kernel=self.kernel)
         return {"out": out} | ({"mean": mean, "factor": factor, "variance": variance} if self.trains else {})
 
     def _moments(self, x: Array, target: Target) -> tuple[Array, Array]:

@@ -60,6 +60,9 @@ class AveragePool(FixedOperator):
             size = [self._count(length, *steps) for length, steps in zip(x.shape[-2:], self.steps, strict=True)]
         else:
             size = pair(call, "output_size", [])
+            is_read_in_place = len(x.shape) == 4 and x.is_contiguous and not x.is_channels_last
+            if is_read_in_place and x.shape[0] > 1 and x.strides[1] != math.prod(x.shape[2:]):
+                raise Unsupported("CUDA's kernel steps between these images by the stride of their one channel")
         self.results = {"out": image_layout(x, tuple(size))}
 
     def _count(self, length: int, kernel: int, stride: int, padding: int) -> int:

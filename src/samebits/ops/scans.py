@@ -55,8 +55,8 @@ class Scan(FixedOperator):
         truncates = format_of(x.dtype) and "int" in self.dtype and self.name in _ON_INTEGERS
         self.format = None if truncates else float_format(self.dtype)
         self.axis = call.axis("dim", len(x.shape))
-        if math.prod(x.shape) <= (0 if truncates else 1):
-            raise SameEverywhere("it has at most one value")
+        if 0 in x.shape or not (x.shape or truncates):
+            raise SameEverywhere("it is empty, or has no axes")
         self.results = {"out": TensorLayout.dense(self.dtype, x.shape)}
         if x.shape and math.prod(x.shape) == x.shape[self.axis] > 3 * _CUB_THREADS * (
             _CUB_BYTES // 4
@@ -102,14 +102,20 @@ def _whole(x: Array, step: Step, start: float, target: Target) -> Array:
     before = np.concatenate([np.full_like(within[..., :1], start), within[..., :-1]], -1)
     for warp, earlier in enumerate(warps[:-1], 1):
         before[:, warp] = joined(earlier, before[:, warp])
+        before[:, warp, :1] = earlier
     totals = warps[-1].ravel()
     for tile in range(1, tiles):
-        before[tile] = joined(_looked_back(totals[:tile], joined), before[tile])
+        earlier = _looked_back(totals[:tile], joined)
+        before[tile] = joined(earlier, before[tile])
+        before[tile, 0, :1] = earlier
     if tiles > 3:
         target.doubts[_TIMING] += len(x) - 3 * _CUB_THREADS * each
 
     for place in range(each):
-        before = runs[..., place] = joined(before, runs[..., place])
+        before = joined(before, runs[..., place])
+        if not place:
+            before[0, 0, 0] = x[0]  # nothing comes before it, so even a -0 stays as it is
+        runs[..., place] = before
     return runs.ravel()[: len(x)]
 
 

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from samebits.formats.arrays import Array
-from samebits.formats.format import Format
+from samebits.formats.format import FP32, Format
 from samebits.formats.tensors import Shape, TensorLayout
 from samebits.ops.base.call import Malformed, OpCall, SameEverywhere, Unsupported
 from samebits.ops.base.numbers import float_format
@@ -14,9 +14,13 @@ from samebits.ops.base.operator import FixedOperator, Recipe, Target
 from samebits.ops.base.pieces import Arrays
 from samebits.ops.base.races import atomics
 from samebits.ops.casts import layout_like
-from samebits.reductions.segments import add_in_order, sums_by_key, turns_of
+from samebits.reductions.segments import add_in_order, rounds_of, sums_by_key, turns_of
 from samebits.reductions.tree import WARP, Fold, block_tree
+from samebits.scalar.approximate import flushed_sum
 from samebits.scalar.formulas import Real, evaluate
+
+_MINUS_ZERO = 0x8000
+_IN_PAIRS = "{}'s atomics take 16-bit values in pairs and add 0 to the other one, which may turn a -0 into +0"
 
 
 def _scaled(x: Real, alpha: Real, format: Format) -> Real:
@@ -81,7 +85,13 @@ class ScatterAdd(FixedOperator):
         counts = np.bincount(places, minlength=out.size)
         if racing := np.count_nonzero(counts + (flat != 0) > 2):
             target.doubts[atomics(self.name)] += int(racing)
-        add_in_order(flat, places, values, self.format)
+        if self.format == FP32:
+            for taken in rounds_of(places):
+                flat[places[taken]] = evaluate(flushed_sum, flat[places[taken]], values[taken])
+        else:
+            add_in_order(flat, places, values, self.format)
+            if negative_zeros := np.count_nonzero(flat.view(np.uint16) == _MINUS_ZERO):
+                target.doubts[_IN_PAIRS.format(self.name)] += int(negative_zeros)
         return {"out": out}
 
 

@@ -114,6 +114,8 @@ def moments_by_rows(x: Array) -> tuple[Array, Array]:
     threads = _Threads.empty(len(x), at_once := ACCUMULATORS * blocks * down)
     for row in range(0, x.shape[1], at_once):
         threads.take(x[:, row : row + at_once], by_rows=True)
+    idle = threads.means[:, x.shape[1] % at_once or at_once :]
+    idle[np.isinf(idle)] = np.nan  # in the last round, each moves its mean toward 0 by a factor of 0
     threads = threads.reshaped(ACCUMULATORS, blocks, down)
     for accumulator in range(1, ACCUMULATORS):
         threads.at(0).merge(threads.at(accumulator), by_rows=True, fuses_other=True)

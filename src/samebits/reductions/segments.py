@@ -14,14 +14,19 @@ def turns_of(keys: Array) -> Array:
     return turns
 
 
+def rounds_of(places: Array) -> list[Array]:
+    """Return the positions of each place's first value, then of each one's second, and so on."""
+    turns = turns_of(places)
+    return np.split(np.argsort(turns, kind="stable"), np.bincount(turns).cumsum()[:-1])
+
+
 def add_in_order(sums: Array, places: Array, rows: Array, format: Format = FP32, scales: Array | None = None) -> Array:
     """Add each row to its place along the first axis of `sums`, first to last, rounding each time. Return `sums`.
 
     Args:
         scales: A factor for each row, whose product is fused into the addition.
     """
-    turns = turns_of(places)
-    for taken in np.split(np.argsort(turns, kind="stable"), np.bincount(turns).cumsum()[:-1]):
+    for taken in rounds_of(places):
         scale = 1.0 if scales is None else scales[taken]
         sums[places[taken]] = evaluate(fma, rows[taken], scale, sums[places[taken]], into=format)
     return sums

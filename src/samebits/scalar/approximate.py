@@ -108,6 +108,22 @@ def _values(name: str) -> Array:
     return _read_whole(name, other_tables.get().get(name))
 
 
+def flushed(x: Real) -> Real:
+    """Make a subnormal a zero of its sign."""
+    return where(abs(x) < SMALLEST_NORMAL, x * 0, x)
+
+
+def flushed_sum(x: Real, y: Real) -> Real:
+    """Return x + y as `add.ftz.f32` does, and an atomic addition of float32."""
+    return flushed(flushed(x) + flushed(y))
+
+
+def flushed_product(x: Real, y: Real) -> Real:
+    """Return x * y as `mul.ftz.f32` does. It flushes a product that only the subnormals' spacing would round up."""
+    x, y = flushed(x), flushed(y)
+    return where(abs(x * 2.0**24 * y) < SMALLEST_NORMAL * 2.0**24, x * y * 0, x * y)
+
+
 def exp2(x: Real) -> Real:
     """Return 2^x as `ex2.approx.ftz.f32` does.
 

@@ -16,7 +16,7 @@ import numpy as np
 from samebits.base.checks import check_choice, check_range
 from samebits.formats.arrays import Array, differing
 from samebits.formats.tensors import TensorLayout
-from samebits.ops.attention.base import Queries, Sizes, product
+from samebits.ops.attention.base import NOT_FINITE, Queries, Sizes, product
 from samebits.ops.base.call import Malformed, OpCall
 from samebits.ops.base.gradients import Gradients
 from samebits.ops.base.numbers import float_format
@@ -73,6 +73,7 @@ class AttentionGradient(Gradients[BackwardRecipe]):
     reads_settings = True
     unread = ("philox_seed", "philox_offset", "cum_seq_q", "cum_seq_k")
     gradient_name = "grad_out"
+    should_be_finite: tuple[str, ...] = ("query", "key", "value", "out")
     is_chained = False
     """Whether `added_to_queries` goes on with one chain, so that even two blocks of keys have two orders."""
 
@@ -147,6 +148,8 @@ class AttentionGradient(Gradients[BackwardRecipe]):
         if bounds := of_query.bounds(self.is_chained):
             in_doubt = int(differing(*(self.finished("of_query", each) for each in bounds)).sum())
             target.doubts.update({atomics(self.name): in_doubt} if in_doubt else {})
+        if not all(np.isfinite(inputs[name]).all() for name in self.should_be_finite):
+            target.doubts[NOT_FINITE] += sum(math.prod(x.shape) for x in self.results.values())
         for name, sums in (("of_key", of_key), ("of_value", of_value)):
             stored = self.finished(name, sums)
             found[name] = self.joined_heads(stored, target) if stored.shape[2] > 1 else stored[:, :, 0]

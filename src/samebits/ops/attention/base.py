@@ -30,6 +30,8 @@ from samebits.units.unit import Unit
 LANES = 4
 """The threads that hold one row of a matrix instruction's result. Lane j has keys 8i + 2j and 8i + 2j + 1."""
 
+NOT_FINITE = "attention met an Inf or NaN, and its kernel may spread NaN to hidden or padded places of a block"
+
 _CAUSAL_ROWS = 128  # queries that go together, and share the keys that the last of them can see
 _MOST_SCORES = 1 << 21  # in memory at once, for each block of keys
 _LARGEST_BLOCK = 256
@@ -189,6 +191,8 @@ class Attention(Operator[AttentionRecipe]):
             )
             out[..., rows, :], own_log_sums = self.attend(queries, recipe, target)
             log_sums += [own_log_sums()] if "log_sums" in self.results else []
+        if self.is_causal and not np.isfinite(v).all():
+            target.doubts[NOT_FINITE] += out.size
         found = {"out": out.reshape(self.results["out"].shape)}
         if log_sums:
             found["log_sums"] = np.full(self.results["log_sums"].shape, np.inf, np.float32)

@@ -1,6 +1,7 @@
 """cuDNN's attention, which PyTorch prefers on Hopper for 16-bit inputs.
 
-Its order was found from its inputs, outputs, kernel names and launch grids.
+Its order was found from its inputs, outputs, kernel names and launch grids. Outside the matrix unit, it flushes
+subnormals to zero.
 """
 
 import functools
@@ -32,6 +33,7 @@ from samebits.ops.attention.base import (
 from samebits.ops.base.call import OpCall, Unsupported
 from samebits.ops.base.operator import CHECKED_ON, Target
 from samebits.scalar import approximate
+from samebits.scalar.approximate import flushed, flushed_product, flushed_sum
 from samebits.scalar.formulas import Real, evaluate, fma, where
 from samebits.scalar.functions import LN_2, LOG2_E, fmax, fmin
 from samebits.units import catalog
@@ -70,7 +72,7 @@ def _sum_of_lanes(a: Real, b: Real, c: Real, d: Real) -> Real:
 
 
 def _normalised(out: Real, total: Real) -> Real:
-    return out * where(total.equals(0), 0, approximate.reciprocal(total))
+    return flushed_product(out, where(total.equals(0), 0, approximate.reciprocal(total)))
 
 
 def _log_sum(largest: Real, total: Real, log2_of_total: Real) -> Real:
@@ -78,7 +80,7 @@ def _log_sum(largest: Real, total: Real, log2_of_total: Real) -> Real:
 
 
 def _sum_of_warps(a: Real, b: Real, c: Real, d: Real) -> Real:
-    return (a + c) + (b + d)
+    return flushed_sum(flushed_sum(a, c), flushed_sum(b, d))
 
 
 def _sums_across_warps(*warps: Real) -> tuple[Real, ...]:
@@ -91,7 +93,7 @@ def _joined(largest: Real, other_largest: Real, value: Real, other_value: Real) 
     """Add two splits' sums or outputs. Their maxima are exponents of e."""
     top = or_zero(fmax(largest, other_largest))
     weight, other_weight = (approximate.exp2((each - top) * LOG2_E) for each in (largest, other_largest))
-    return fma(weight, value, other_weight * other_value)
+    return flushed(fma(weight, value, flushed(other_weight * other_value)))
 
 
 class CudnnAttention(Attention):
@@ -171,7 +173,7 @@ class CudnnAttention(Attention):
             else:
                 rescale = evaluate(_power, before, largest)
                 sums = evaluate(fma, sums, rescale, lane_sums(powers))
-                evaluate(operator.mul, out, rescale, into=out)
+                evaluate(flushed_product, out, rescale, into=out)
             out = product(unit, weights, queries.v[:, :, keys], out)
         assert out is not None
         total = evaluate(_sum_of_lanes, *each_lane(sums))
@@ -221,12 +223,14 @@ class CudnnAttention(Attention):
             before, largest = largest, raised(largest, scores)
             rescale = evaluate(_power, before, largest)
             powers, weights = evaluate(_power_twice, scores, largest, into=(scores, self.format))
-            evaluate(operator.mul, outs, rescale, into=outs)
+            evaluate(flushed_product, outs, rescale, into=outs)
             by_warp, new_sums = np.zeros((_WARPS, *rows, LANES), np.float32), np.empty_like(sums)
             for warp, first in enumerate(range(0, powers.shape[-1], _WARP_KEYS)):
                 own = slice(first, first + _WARP_KEYS)
                 by_warp[warp] = lane_sums(powers[..., own])
                 outs[warp] = product(unit, weights[..., own], values[:, :, own], outs[warp])
+            idle = outs[math.ceil(powers.shape[-1] / _WARP_KEYS) :]
+            idle[idle == 0] = 0  # a warp with no keys still multiplies, and the matrix unit never gives -0
             evaluate(_sums_across_warps, *by_warp, into=tuple(new_sums))
             evaluate(fma, sums, rescale, new_sums, into=sums)
         totals = evaluate(_sum_of_lanes, *each_lane(sums))

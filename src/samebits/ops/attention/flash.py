@@ -141,4 +141,6 @@ class FlashAttention(Attention):
         shares, combined = evaluate(_exp_of_difference, log_sums, whole), np.zeros_like(outs[0])
         for split, out in enumerate(outs):
             evaluate(fma, shares[..., split : split + 1], out, combined, into=combined)
+        if len(outs) < splits:  # a split with no keys in sight still adds a 0, which turns -0 into +0
+            evaluate(operator.add, combined, 0.0, into=combined)
         return Attended(cast(combined, self.format), lambda: whole)

@@ -16,6 +16,7 @@ from samebits.ops.base.operator import CHECKED_ON, Target
 from samebits.ops.sum import Sum
 from samebits.reductions.products import fused_sums
 from samebits.reductions.tree import Fold, halving_tree
+from samebits.scalar.approximate import flushed_sum
 from samebits.scalar.formulas import Real, evaluate
 from samebits.scalar.functions import LOG2_E, exp2
 from samebits.units.catalog import Gpu
@@ -77,6 +78,9 @@ class FlashGradient(AttentionGradient):
 
     def over_queries(self, unit: Unit, x: Array, y: Array, recipe: BackwardRecipe, block: int) -> Array:
         return by_query_head(unit, _last_block_first(x, recipe.queries), _last_block_first(y, recipe.queries))
+
+    def added_to_queries(self, unit: Unit, slopes: Array, keys: Array, sums: Array) -> Array:
+        return evaluate(flushed_sum, sums, product(unit, slopes, keys))  # by atomics, which flush subnormals
 
     def finished(self, name: str, sums: Array) -> Array:
         return evaluate(operator.mul, sums, 1.0 if name == "of_value" else self.scale, into=self.format)

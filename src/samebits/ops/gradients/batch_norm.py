@@ -18,6 +18,9 @@ from samebits.reductions.tree import WARP, Fold, block_tree, halving_tree
 from samebits.scalar.formulas import Real, evaluate, fma, sqrt
 from samebits.scalar.functions import rsqrt
 
+_SMALLEST_SUBNORMAL = 2.0**-149
+_UNDERFLOW = "every product in a gradient of batch norm underflows, and the sign of their sum is not modelled"
+
 
 def _factor(variance: Real, eps: Real, is_fused: bool) -> Real:
     return 1 / sqrt(variance + eps) if is_fused else rsqrt(variance + eps)
@@ -126,6 +129,10 @@ class BatchNormGradient(Gradients[Recipe]):
         if self.trains or list(self.results) != ["of_input"]:
             deviations = evaluate(_difference, x, mean)
             dot, total = self._dot(g, deviations), self._dot(g, np.ones(g.shape, np.float32))
+            zeros = dot[:, 0] == 0
+            sizes = np.abs(g[:, zeros].astype(np.float64) * deviations[:, zeros]).max((0, 2))
+            if count := np.count_nonzero((sizes > 0) & (sizes < _SMALLEST_SUBNORMAL)):
+                target.doubts[_UNDERFLOW] += int(count)
             found = {"of_weight": evaluate(_product, dot, factor), "of_bias": total}
         if "of_input" in self.results and self.trains:
             sums = total, dot, 1 / g[:, 0].size

@@ -101,11 +101,24 @@ def computed(name: str, operands: list[Array], rounding: Rounding = "nearest_eve
     return rounded(_sum_to_odd(first, second, rounding), format, rounding)
 
 
+def _check_not_rounded_up_to_normal(name: str, operands: list[Array], result: Array) -> None:
+    """An H100 flushes some results that would round up to the smallest normal number, and perhaps not all."""
+    format = _format(result)
+    at_edge = words_of(result) & format.sign_bit - 1 == 1 << format.fraction_bits
+    x, y, *z, edge = (round_to(each[at_edge], FP64) for each in np.broadcast_arrays(*operands, result))
+    exact = x / y if name == "div" else _sum_to_odd(x * y, z[0], "nearest_even") if z else x * y
+    if (abs(exact) < abs(edge)).any():
+        raise NotReproduced("whether a result just below the smallest normal number is flushed is not known")
+
+
 @handles(rf"(?P<name>add|sub|mul|fma|div|rcp|sqrt)(?:\.(?P<mode>r[nzmp]))?{FTZ}(?P<sat>\.sat)?\.{TYPE}")
 def _arithmetic(
     t: Threads, d: Operand, *operands: Operand, name: str, mode: str, ftz: str, sat: str, type: str
 ) -> None:
-    result = flushed(computed(name, [flushed(t.read(each, type), ftz) for each in operands], ROUNDINGS[mode]), ftz)
+    values = [flushed(t.read(each, type), ftz) for each in operands]
+    result = flushed(computed(name, values, ROUNDINGS[mode]), ftz)
+    if ftz and name in ("mul", "fma", "div"):
+        _check_not_rounded_up_to_normal(name, values, result)
     t.write(d, saturated(result) if sat else result)
 
 
