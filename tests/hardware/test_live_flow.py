@@ -32,6 +32,7 @@ def assert_replays(path, repeats=True, **how):
     return found
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom is <= 0")
 @pytest.mark.parametrize("family", operators.FAMILIES)
 def test_random_calls_replay(path, family):
     calls = programs.random_calls(family, 25, "cuda")
